@@ -1,0 +1,224 @@
+//! What an agent asks for and what it is told, whichever protocol carried it.
+
+mod cost;
+mod form;
+mod part;
+mod refusal;
+mod shape;
+mod verdict;
+pub mod vocabulary;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use cost::Cost;
+pub use part::{Arguments, Edit, Escaping, Part, Place, Text, each_json_text};
+pub use refusal::{Code, Executed, Refusal};
+pub use shape::{Field, Shape, same_but_for_case};
+pub use verdict::{Decision, Observed, RuleError, Verdict};
+
+use crate::clock::Time;
+
+/// A name from the config or the policies. It is never an agent's text, so it may be recorded.
+pub type Name = Arc<str>;
+
+/// A mark that a session or a memory item carries, such as `untrusted`.
+pub type Label = Name;
+
+/// One request of an agent. All of its items stand or fall under one verdict.
+#[derive(Debug)]
+pub struct Call {
+    pub subject: Subject,
+    pub items: Vec<Item>,
+    /// Set when the adapter could not read the request in exactly one way. Such a call is denied
+    /// without asking the policies.
+    pub flaw: Option<Refusal>,
+}
+
+/// Who wants to do what to which resource.
+#[derive(Clone, Debug)]
+pub struct Subject {
+    pub caller: Arc<Caller>,
+    pub action: Action,
+    pub resource: Resource,
+    pub tool: Tool,
+    pub cost: Option<Cost>,
+    pub mode: Mode,
+}
+
+/// What the gateway knows of a caller, from credentials and from what it has seen.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub agent: Name,
+    pub author: Author,
+    /// The session's name. `None` is the agent's standing session.
+    pub session: Option<String>,
+    pub labels: BTreeSet<Label>,
+    /// The agents that delegated this call.
+    pub chain: Vec<Name>,
+    /// The end user that the agent acts for.
+    pub user: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Action {
+    /// `<upstream>.<tool>`, or `<upstream>.*` on an open upstream.
+    Tool(Name),
+    Write,
+    Read,
+    Delete,
+    Receive,
+}
+
+impl Action {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Tool(name) => name,
+            Self::Write => "write",
+            Self::Read => "read",
+            Self::Delete => "delete",
+            Self::Receive => "receive",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Resource {
+    Upstream(Name),
+    Memory(Name),
+}
+
+impl Resource {
+    pub fn name(&self) -> &Name {
+        let (Self::Upstream(name) | Self::Memory(name)) = self;
+        name
+    }
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Upstream(name) => write!(f, "Upstream::\"{name}\""),
+            Self::Memory(name) => write!(f, "Memory::\"{name}\""),
+        }
+    }
+}
+
+/// A tool's name for rules, and the form of it that is fit to record.
+#[derive(Clone, Debug)]
+pub struct Tool {
+    /// On an open upstream this holds the request's path, which is content.
+    pub judged: Arc<str>,
+    pub recorded: Name,
+}
+
+impl Tool {
+    pub fn named(name: Name) -> Self {
+        Self { judged: name.clone(), recorded: name }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    Shadow,
+}
+
+impl Mode {
+    /// An agent's or an upstream's own mode overrides the gateway's. If both have one, enforcing wins.
+    pub fn overridden(self, agent: Option<Self>, upstream: Option<Self>) -> Self {
+        match (agent, upstream) {
+            (None, None) => self,
+            (Some(Self::Enforce), _) | (_, Some(Self::Enforce)) => Self::Enforce,
+            _ => Self::Shadow,
+        }
+    }
+}
+
+/// The unit that rules judge: a tool's arguments, one memory item, or one piece of a reply.
+#[derive(Clone, Debug, Default)]
+pub struct Item {
+    /// The memory key.
+    pub key: Option<String>,
+    pub parts: Vec<Part>,
+    /// Some of the content could not be scanned.
+    pub unscanned: bool,
+    /// Where a stored item came from.
+    pub provenance: Option<Provenance>,
+}
+
+impl Item {
+    pub fn of(part: Part) -> Self {
+        Self { parts: vec![part], ..Self::default() }
+    }
+
+    pub fn arguments(&self) -> impl Iterator<Item = Arguments<'_>> {
+        self.parts.iter().filter_map(Part::arguments)
+    }
+}
+
+/// The origin of one version of a memory item. The gateway assigns all of it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Provenance {
+    pub writer: Name,
+    pub author: Author,
+    pub session: String,
+    pub labels: BTreeSet<Label>,
+    pub written_at: Time,
+    /// The id of the decision record that let the write through.
+    pub record: String,
+    pub policy_version: Name,
+    pub parent_span: Option<String>,
+    pub content_hash: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Author {
+    Model,
+    System,
+    Human,
+}
+
+impl Author {
+    pub const ALL: [Self; 3] = [Self::Model, Self::System, Self::Human];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Model => "model",
+            Self::System => "system",
+            Self::Human => "human",
+        }
+    }
+}
+
+/// A kind of sensitive value, such as `email`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct Kind(pub &'static str);
+
+impl Kind {
+    pub const EMAIL: Self = Self("email");
+    pub const PHONE: Self = Self("phone");
+    pub const CARD: Self = Self("card");
+    pub const IBAN: Self = Self("iban");
+    pub const SSN: Self = Self("ssn");
+    pub const IP: Self = Self("ip");
+    pub const SECRET: Self = Self("secret");
+    pub const ALL: [Self; 7] =
+        [Self::EMAIL, Self::PHONE, Self::CARD, Self::IBAN, Self::SSN, Self::IP, Self::SECRET];
+}
+
+/// A sensitive value, by its place in the bytes that were scanned.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    pub kind: Kind,
+    pub span: Range<usize>,
+    /// It stands in an object's key or a form field's name.
+    pub in_key: bool,
+}

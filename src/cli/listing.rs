@@ -1,0 +1,149 @@
+//! `aegis trace list`.
+
+use std::io::Write;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde_json::Value;
+
+use super::{ConfigFile, Failure};
+use crate::call::Decision;
+use crate::clock::{Time, parse_duration};
+use crate::trace::{Fault, Stored, Summary};
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    pub config: ConfigFile,
+    /// Only this agent's decisions
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// Only these decisions
+    #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = decisions())]
+    decision: Vec<Decision>,
+    /// Only decisions on this action, such as pay.refund or write
+    #[arg(long, value_name = "NAME")]
+    action: Option<String>,
+    /// From this time: 2026-01-31, 2026-01-31T09:00:00Z, or an age such as 15m or 7d
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    since: Option<Time>,
+    /// Before this time
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    until: Option<Time>,
+    /// Keep printing records as they are written
+    #[arg(long, short)]
+    follow: bool,
+    /// Print each record as it is stored, one JSON object a line
+    #[arg(long)]
+    json: bool,
+}
+
+fn decisions() -> impl TypedValueParser<Value = Decision> {
+    PossibleValuesParser::new(Decision::ALL.map(Decision::name)).try_map(|name| {
+        Decision::ALL
+            .into_iter()
+            .find(|decision| decision.name().eq_ignore_ascii_case(&name))
+            .ok_or("unknown decision")
+    })
+}
+
+fn moment(text: &str) -> Result<Time, &'static str> {
+    (text.trim().parse().ok().or_else(|| Some(Time::now().before(parse_duration(text).ok()?))))
+        .ok_or("expected a date such as 2026-01-31, a time such as 2026-01-31T09:00:00Z, or an age such as 15m")
+}
+
+pub(super) fn run(
+    arguments: &Arguments,
+    stored: &Stored,
+    out: &mut dyn Write,
+) -> Result<(), Failure> {
+    let (mut walk, mut shown) = (stored.walk()?, false);
+    loop {
+        while walk.advance()? {
+            for record in walk.records() {
+                let unreadable = |error: serde_json::Error| Fault::Record {
+                    seq: record.seq,
+                    cause: error.to_string(),
+                };
+                let summary: Summary = serde_json::from_slice(record.bytes).map_err(unreadable)?;
+                // A continuation goes wherever its record goes.
+                shown = if summary.kind == "continuation" {
+                    shown
+                } else {
+                    arguments.selects(&summary)
+                };
+                match (shown, arguments.json) {
+                    (false, _) => {}
+                    (true, true) => out.write_all(&[record.bytes, b"\n"].concat())?,
+                    (true, false) => writeln!(
+                        out,
+                        "{}",
+                        line(&serde_json::from_slice(record.bytes).map_err(unreadable)?)
+                    )?,
+                }
+            }
+        }
+        if !arguments.follow {
+            return Ok(());
+        }
+        out.flush()?;
+        std::thread::sleep(FOLLOW_EVERY);
+    }
+}
+
+impl Arguments {
+    fn selects(&self, record: &Summary) -> bool {
+        let is = |wanted: &Option<String>, found: &Option<String>| {
+            wanted.as_deref().is_none_or(|wanted| found.as_deref() == Some(wanted.trim()))
+        };
+        is(&self.agent, &record.agent_id)
+            && is(&self.action, &record.action)
+            && (self.decision.is_empty()
+                || record.decision.is_some_and(|found| self.decision.contains(&found)))
+            && self.since.is_none_or(|since| record.time >= Some(since))
+            && self.until.is_none_or(|until| record.time < Some(until))
+    }
+}
+
+/// A record on one line, for people.
+fn line(record: &Value) -> String {
+    let field = |pointer: &str| match record.pointer(pointer) {
+        Some(Value::String(text)) => text.clone(),
+        None | Some(Value::Null) => String::new(),
+        Some(other) => other.to_string(),
+    };
+    let fields = |pointers: &[&str]| {
+        pointers
+            .iter()
+            .map(|pointer| field(pointer))
+            .filter(|text| !text.is_empty())
+            .collect::<Vec<_>>()
+            .join("  ")
+    };
+    let (label, details) = match field("/kind").as_str() {
+        "decision" => {
+            let mode = if field("/enforced") == "false" { " (shadow)" } else { "" };
+            let tool = if field("/action").ends_with(".*") { "/tool" } else { "/none" };
+            let mut details = fields(&["/agent_id", "/action", tool, "/reason"]);
+            if record.get("shadow").is_some() {
+                details += &format!(
+                    "  (shadow policies {} would give {})",
+                    field("/shadow/policy_ids"),
+                    field("/shadow/decision")
+                );
+            }
+            (field("/decision") + mode, details)
+        }
+        "outcome" => (
+            "  outcome".into(),
+            format!("of {}: {}", field("/call"), fields(&["/outcome", "/status", "/reason"])),
+        ),
+        "event" => (field("/event"), fields(&["/policy_version", "/errors", "/log", "/fault"])),
+        other => (other.into(), fields(&["/continues"])),
+    };
+    let time: String = field("/time").chars().take(19).collect();
+    let line = format!("{:>6}  {time}Z  {label:<16} {details}", field("/seq"));
+    line.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
+}

@@ -1,0 +1,133 @@
+//! The commands: their arguments, their printing and their exit codes.
+
+mod demo;
+mod init;
+mod listing;
+mod policy;
+mod scan;
+mod serve;
+mod trace;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::config::Config;
+use crate::source::Problem;
+use crate::trace::Fault;
+
+/// A sidecar policy gateway for the tool calls and memory of AI agents
+#[derive(Parser)]
+#[command(
+    name = "aegis",
+    version,
+    after_help = "Exit codes: 0 success, 1 a failed check, 2 a wrong call."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Take a tour on a real gateway; it needs nothing else
+    Demo,
+    /// Write a starter folder that `aegis serve` runs as it stands
+    Init(init::Arguments),
+    /// Run the gateway
+    Serve(ConfigFile),
+    /// Find personal data and secrets in a file
+    Scan(scan::Arguments),
+    /// Check policies, offline
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Read, verify and export the signed record
+    #[command(subcommand)]
+    Trace(trace::Command),
+}
+
+#[derive(Args)]
+struct ConfigFile {
+    /// The config file
+    #[arg(long, short, value_name = "FILE", env = "AEGIS_CONFIG", default_value = "aegis.toml")]
+    config: PathBuf,
+}
+
+impl ConfigFile {
+    fn load(&self) -> Result<Config, Failure> {
+        Config::load(&self.config).map_err(|problem| match self.config.is_file() {
+            true => problem.into(),
+            false => Failure::Usage(problem),
+        })
+    }
+}
+
+/// Why a command did not succeed.
+#[derive(Debug)]
+enum Failure {
+    /// What was checked is wrong, or the work could not be done.
+    Problems(Vec<Problem>),
+    /// The command was called wrongly.
+    Usage(Problem),
+    Output(io::Error),
+}
+
+impl From<Problem> for Failure {
+    fn from(problem: Problem) -> Self {
+        Self::Problems(vec![problem])
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Problem::error(fault.to_string()).into()
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Output(error)
+    }
+}
+
+/// Runs the command in the process's arguments.
+pub fn run() -> ExitCode {
+    let out = &mut io::BufWriter::new(io::stdout());
+    let result = match Cli::parse().command {
+        Command::Demo => demo::run(out),
+        Command::Init(arguments) => init::run(&arguments, out),
+        Command::Serve(config) => serve::run(&config),
+        Command::Scan(arguments) => scan::run(&arguments, out),
+        Command::Policy(command) => policy::run(&command, out),
+        Command::Trace(command) => trace::run(&command, out),
+    };
+    let flushed = out.flush().map_err(Failure::from);
+    let (problems, code) = match result.and(flushed) {
+        Ok(()) => return ExitCode::SUCCESS,
+        // `aegis trace list | head` is no failure.
+        Err(Failure::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
+            return ExitCode::SUCCESS;
+        }
+        Err(Failure::Output(error)) => {
+            (vec![Problem::error(format!("cannot write the output: {error}"))], 1)
+        }
+        Err(Failure::Problems(problems)) => (problems, 1),
+        Err(Failure::Usage(problem)) => (vec![problem], 2),
+    };
+    report(&problems);
+    ExitCode::from(code)
+}
+
+fn report(problems: &[Problem]) {
+    for problem in problems {
+        let _ = writeln!(io::stderr(), "{}", problem.render());
+    }
+}
+
+/// `1 policy` or `2 policies`.
+fn count(number: impl TryInto<u64>, one: &str, many: &str) -> String {
+    let number = number.try_into().unwrap_or(u64::MAX);
+    format!("{number} {}", if number == 1 { one } else { many })
+}

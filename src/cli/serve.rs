@@ -1,0 +1,37 @@
+//! `aegis serve`.
+
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{ConfigFile, Failure};
+use crate::server::Server;
+use crate::source::Problem;
+use crate::telemetry;
+
+pub(super) fn run(file: &ConfigFile) -> Result<(), Failure> {
+    let config = file.load()?;
+    telemetry::start_logs(config.log.level);
+    // The usual soft limit of 1,024 open files is far below `max_connections`.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+
+    // Signals are caught from before the gateway says that it is listening.
+    let failed = |error| Problem::error(format!("cannot listen for signals: {error}"));
+    let runtime = Server::runtime()?;
+    let listen = |kind| runtime.block_on(async { signal(kind) }).map_err(failed);
+    let (mut terminate, mut interrupt) =
+        (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    // Under a limit on file size, a write should fail like any other and not end the process.
+    let _ignored = listen(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
+    let mut stop = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+
+    let server = Server::start(config, runtime).map_err(Failure::Problems)?;
+    server.runtime.block_on(stop());
+    server.stop(stop());
+    Ok(())
+}

@@ -1,0 +1,134 @@
+//! Wall-clock time and durations as people write them.
+//!
+//! Code that decides takes a [`Time`] as an argument, so a past decision can be made again.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::{Duration, SystemTime};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// An instant, in microseconds since 1970. It is written as RFC 3339 in UTC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Time(i64);
+
+impl Time {
+    pub fn now() -> Self {
+        Self(Timestamp::now().as_microsecond())
+    }
+
+    pub fn from_micros(micros: i64) -> Self {
+        Self(micros)
+    }
+
+    pub fn micros(self) -> i64 {
+        self.0
+    }
+
+    pub fn after(self, duration: Duration) -> Self {
+        let micros = i64::try_from(duration.as_micros()).unwrap_or(i64::MAX);
+        Self(self.0.saturating_add(micros))
+    }
+
+    pub fn before(self, duration: Duration) -> Self {
+        let micros = i64::try_from(duration.as_micros()).unwrap_or(i64::MAX);
+        Self(self.0.saturating_sub(micros))
+    }
+
+    /// RFC 3339 with milliseconds, the finest that Cedar's `datetime` takes.
+    pub fn to_millis_string(self) -> String {
+        format!("{:.3}", self.timestamp())
+    }
+
+    fn timestamp(self) -> Timestamp {
+        let nearest = if self.0 < 0 { Timestamp::MIN } else { Timestamp::MAX };
+        Timestamp::from_microsecond(self.0).unwrap_or(nearest)
+    }
+}
+
+impl From<Time> for SystemTime {
+    fn from(time: Time) -> Self {
+        Self::UNIX_EPOCH + Duration::from_micros(time.0.max(0).unsigned_abs())
+    }
+}
+
+impl fmt::Display for Time {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.6}", self.timestamp())
+    }
+}
+
+impl FromStr for Time {
+    type Err = jiff::Error;
+
+    /// Reads RFC 3339. A date or time without an offset is taken as UTC.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let stamp = text.parse::<Timestamp>().or_else(|_| {
+            let civil = text.parse::<jiff::civil::DateTime>()?;
+            jiff::tz::Offset::UTC.to_timestamp(civil)
+        })?;
+        Ok(Self(stamp.as_microsecond()))
+    }
+}
+
+impl Serialize for Time {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Time {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}
+
+const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "expected a duration above zero and under 100 years, such as \"500ms\", \"30s\", \"1h\" or \"7d\""
+)]
+pub struct NotADuration;
+
+/// Reads `90s`, `1h 30m`, `7 days` or `PT1H`. A day is 24 hours.
+pub fn parse_duration(text: &str) -> Result<Duration, NotADuration> {
+    let text = text.trim();
+    // A bare "M" could be months, so only the other units may be capitals.
+    let lowered: String =
+        text.chars().map(|c| if c == 'M' { c } else { c.to_ascii_lowercase() }).collect();
+    let span: jiff::Span = text.parse().or_else(|_| lowered.parse()).map_err(|_| NotADuration)?;
+    let signed = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours());
+    let duration = signed.ok().and_then(|signed| Duration::try_from(signed).ok());
+    duration.filter(|d| !d.is_zero() && *d < LONGEST).ok_or(NotADuration)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_read_in_their_usual_spellings() {
+        for text in ["1h", " 1 hour ", "60m", "1H", "3600s", "PT1H", "0.5h"] {
+            let seconds = if text == "0.5h" { 1800 } else { 3600 };
+            assert_eq!(parse_duration(text).unwrap().as_secs(), seconds, "{text}");
+        }
+        assert_eq!(parse_duration("7d").unwrap().as_secs(), 7 * 86_400);
+    }
+
+    #[test]
+    fn unclear_durations_are_refused() {
+        for text in ["", "5", "0s", "-1h", "1M", "1 month", "soon", "99999d"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn times_survive_being_written_and_read() {
+        let time = Time::from_micros(1_798_156_800_000_003);
+        assert_eq!(time.to_string(), "2026-12-25T00:00:00.000003Z");
+        assert_eq!(time.to_string().parse::<Time>().unwrap(), time);
+        assert_eq!("2026-12-25".parse::<Time>().unwrap().micros(), time.micros() - 3);
+    }
+}

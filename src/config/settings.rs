@@ -1,0 +1,126 @@
+//! The sections that tune the process and decide nothing.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer};
+use toml::Spanned;
+
+use super::Origin;
+use super::value::{BaseUrl, duration, size};
+use crate::source::{Problem, Source};
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Http {
+    #[serde(deserialize_with = "size")]
+    pub max_body: usize,
+    pub max_json_depth: usize,
+    #[serde(deserialize_with = "size")]
+    pub max_in_flight: usize,
+    pub max_connections: usize,
+    #[serde(deserialize_with = "duration")]
+    pub client_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub drain_timeout: Duration,
+}
+
+impl Default for Http {
+    fn default() -> Self {
+        Self {
+            max_body: 8 << 20,
+            max_json_depth: 64,
+            max_in_flight: 128 << 20,
+            max_connections: 4096,
+            client_timeout: Duration::from_secs(30),
+            // Kubernetes kills a pod 30 s after SIGTERM.
+            drain_timeout: Duration::from_secs(25),
+        }
+    }
+}
+
+impl Http {
+    pub(super) fn checked(given: Spanned<Self>, source: &Source) -> Result<Self, Problem> {
+        let http = *given.get_ref();
+        let message = if !(1..=512).contains(&http.max_json_depth) {
+            "`max_json_depth` must be from 1 to 512"
+        } else if !(1..=1_000_000).contains(&http.max_connections) {
+            "`max_connections` must be from 1 to 1,000,000"
+        } else if http.max_in_flight / 2 < http.max_body {
+            "`max_in_flight` must be at least twice `max_body`"
+        } else {
+            return Ok(http);
+        };
+        Err(source.error(given.span(), message))
+    }
+}
+
+#[derive(Debug)]
+pub struct Tls {
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct TlsFile {
+    cert_file: String,
+    key_file: String,
+}
+
+impl TlsFile {
+    pub fn resolve(self, origin: &Origin<'_>) -> Tls {
+        Tls { cert_file: origin.path(&self.cert_file), key_file: origin.path(&self.key_file) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Trace {
+    #[serde(deserialize_with = "duration")]
+    pub timeout: Duration,
+    #[serde(deserialize_with = "size")]
+    pub segment_size: usize,
+}
+
+impl Default for Trace {
+    fn default() -> Self {
+        Self { timeout: Duration::from_secs(5), segment_size: 32 << 20 }
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Telemetry {
+    #[serde(deserialize_with = "endpoint")]
+    pub otlp_endpoint: Option<url::Url>,
+    pub otlp_protocol: Option<OtlpProtocol>,
+}
+
+fn endpoint<'de, D: Deserializer<'de>>(from: D) -> Result<Option<url::Url>, D::Error> {
+    BaseUrl::deserialize(from).map(|url| Some(url.0))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum OtlpProtocol {
+    #[serde(rename = "grpc")]
+    Grpc,
+    #[serde(rename = "http/protobuf")]
+    Http,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Log {
+    pub level: LogLevel,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+}

@@ -1,0 +1,125 @@
+//! Single values of the config. Each checks itself as it is read, so its error has a line.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::de::{Error, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::call::Name;
+use crate::clock;
+
+/// A name that is safe in a URL, a Cedar literal, a header and a metric's label.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Identifier(pub Name);
+
+impl TryFrom<String> for Identifier {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let name = text.trim();
+        let fits = name.len() <= 128
+            && name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:".contains(c));
+        fits.then(|| Self(name.into())).ok_or(
+            "a name is 1 to 128 ASCII letters, digits and `_-.:`, and starts with none of `-.:`",
+        )
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Address(pub SocketAddr);
+
+impl TryFrom<String> for Address {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let address = text.trim().replace("localhost:", "127.0.0.1:").parse();
+        address
+            .map(Self)
+            .map_err(|_| "expected an IP address and a port, such as \"127.0.0.1:7070\"")
+    }
+}
+
+/// An `http` or `https` URL that further path segments can be added to.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct BaseUrl(pub url::Url);
+
+impl TryFrom<String> for BaseUrl {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let url = url::Url::parse(text.trim()).ok();
+        let url = (url.filter(|url| matches!(url.scheme(), "http" | "https")))
+            .ok_or("expected a URL that starts with http:// or https://")?;
+        if !url.username().is_empty() || url.password().is_some() {
+            return Err("a URL may not hold credentials; they come from a file or a variable");
+        }
+        if url.query().is_some() || url.fragment().is_some() {
+            return Err("this URL may not have a query or a fragment");
+        }
+        Ok(Self(url))
+    }
+}
+
+pub(super) fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    let text = from.deserialize_any(Spelling("a duration such as \"30s\""))?;
+    clock::parse_duration(&text).map_err(D::Error::custom)
+}
+
+/// Reads a number of bytes, or a size such as `"8MiB"` or `"500 kB"`.
+pub(super) fn size<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
+    const EXPECTED: &str = "a size from 1 byte to 2 GiB, such as \"8MiB\"";
+    let text = from.deserialize_any(Spelling(EXPECTED))?.trim().to_ascii_lowercase();
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = match text.strip_prefix(number).unwrap_or_default().trim_end_matches('b') {
+        "" => 1,
+        "k" => 1_000,
+        "m" => 1_000_000,
+        "g" => 1_000_000_000,
+        "ki" => 1 << 10,
+        "mi" => 1 << 20,
+        "gi" => 1 << 30,
+        _ => 0,
+    };
+    let thousandths = crate::json::Scaled::parse(number.trim(), 3).map_or(0, |n| n.floor);
+    let bytes = usize::try_from(thousandths.saturating_mul(unit) / 1000).ok();
+    (bytes.filter(|bytes| (1..=1 << 31).contains(bytes)))
+        .ok_or_else(|| D::Error::custom(format!("expected {EXPECTED}")))
+}
+
+/// A TOML number as decimal text. A float is given in the shortest form that reads back the same,
+/// which is the form it was written in when that has at most 15 digits.
+pub(super) struct Number(pub String);
+
+impl<'de> Deserialize<'de> for Number {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_any(Spelling("a number")).map(|text| Self(text.trim().to_owned()))
+    }
+}
+
+/// Takes a string or a number as text.
+struct Spelling(&'static str);
+
+impl Visitor<'_> for Spelling {
+    type Value = String;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.0)
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<String, E> {
+        Ok(text.to_owned())
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+}

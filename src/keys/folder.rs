@@ -1,0 +1,135 @@
+//! Taking hold of a data folder: its lock, its first start, and the proof that its keys are its own.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::{Keys, new_token};
+use crate::segment::{Folder, sync_parent, write_durably};
+use crate::source::{Problem, read_text};
+
+const FORMAT: &str = "aegis-data 1";
+
+/// Where things are in a data folder.
+#[derive(Clone, Debug)]
+pub struct Layout(pub PathBuf);
+
+impl Layout {
+    pub fn keys(&self) -> PathBuf {
+        self.0.join("keys")
+    }
+
+    pub fn trace(&self) -> Folder {
+        Self::trace_at(self.0.join("trace"))
+    }
+
+    pub fn trace_at(path: PathBuf) -> Folder {
+        Folder { path, format: "aegis-trace 1" }
+    }
+
+    pub fn journal(&self) -> Folder {
+        Folder { path: self.0.join("journal"), format: "aegis-journal 1" }
+    }
+
+    pub fn index(&self) -> PathBuf {
+        self.0.join("index")
+    }
+
+    pub fn admin_token(&self) -> PathBuf {
+        self.0.join("admin.token")
+    }
+
+    /// Written last on the first start. From then on, a missing part is a loss.
+    fn node(&self) -> PathBuf {
+        self.0.join("node")
+    }
+}
+
+/// A data folder that this process alone may write, for as long as it holds this.
+#[derive(Debug)]
+pub struct DataFolder {
+    pub layout: Layout,
+    pub keys: Arc<Keys>,
+    /// No start has finished here, so the trace and the journal may still be made.
+    pub is_new: bool,
+    _lock: File,
+}
+
+impl DataFolder {
+    pub fn open(path: &Path) -> Result<Self, Problem> {
+        let layout = Layout(path.to_owned());
+        let failed = |error: io::Error| failure(path, &error);
+        make_folder(path).map_err(failed)?;
+        let lock = lock(path)?;
+        let node = match read_text(&layout.node()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            other => Some(other.map_err(failed)?),
+        };
+        if node.as_ref().is_some_and(|node| node.lines().next() != Some(FORMAT)) {
+            let cause = "it is damaged, or a later version of Aegis wrote it";
+            return Err(Problem::error(format!("cannot use {}: {cause}", layout.node().display())));
+        }
+        if node.is_none() {
+            let logs = [layout.trace(), layout.journal()];
+            for folder in [&layout.keys(), &logs[0].path, &logs[1].path] {
+                make_folder(folder).map_err(failed)?;
+            }
+            if logs.iter().all(|log| log.segments().is_ok_and(|segments| segments.is_empty())) {
+                Keys::create(&layout.keys()).map_err(failed)?;
+            }
+        }
+        let keys = Arc::new(Keys::load(&layout.keys())?);
+        if node.as_ref().is_some_and(|node| node.lines().nth(1) != Some(&keys.fingerprint)) {
+            let keys = layout.keys();
+            let message = format!("the keys in {} are not those of this data", keys.display());
+            return Err(Problem::error(message).help("restore the keys folder from a backup"));
+        }
+        Ok(Self { layout, keys, is_new: node.is_none(), _lock: lock })
+    }
+
+    /// Call once the trace and the journal are open.
+    pub fn finish_setup(&self) -> Result<(), Problem> {
+        let write = || {
+            if !self.layout.admin_token().try_exists()? {
+                write_durably(
+                    &self.layout.admin_token(),
+                    format!("{}\n", new_token()?).as_bytes(),
+                )?;
+            }
+            if self.is_new {
+                let node = format!("{FORMAT}\n{}\n", self.keys.fingerprint);
+                write_durably(&self.layout.node(), node.as_bytes())?;
+            }
+            Ok(())
+        };
+        write().map_err(|error| failure(&self.layout.0, &error))
+    }
+}
+
+fn make_folder(path: &Path) -> io::Result<()> {
+    if path.is_dir() {
+        return Ok(());
+    }
+    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    sync_parent(path)
+}
+
+/// Locks the folder itself, so that there is no lock file to delete by mistake.
+fn lock(path: &Path) -> Result<File, Problem> {
+    let folder = File::open(path).map_err(|error| failure(path, &error))?;
+    match folder.try_lock() {
+        Ok(()) => Ok(folder),
+        Err(TryLockError::WouldBlock) => {
+            let message =
+                format!("the data folder {} is in use by another gateway", path.display());
+            Err(Problem::error(message).help("give each gateway its own `data_dir`"))
+        }
+        Err(TryLockError::Error(error)) => Err(failure(path, &error)),
+    }
+}
+
+fn failure(path: &Path, error: &io::Error) -> Problem {
+    Problem::error(format!("cannot use the data folder {}: {error}", path.display()))
+}

@@ -1,0 +1,34 @@
+//! Aegis, a sidecar policy gateway for the tool calls and memory of AI agents.
+//!
+//! The product's interface is its binary, so this library exports only the entry point.
+
+#![warn(
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic,
+    clippy::string_slice,
+    clippy::unreachable,
+    clippy::unwrap_used
+)]
+
+mod call;
+mod cli;
+mod clock;
+mod config;
+mod dlp;
+mod gateway;
+mod identity;
+mod json;
+mod keys;
+mod memory;
+mod policy;
+mod protocol;
+mod segment;
+mod server;
+mod source;
+mod state;
+mod telemetry;
+mod trace;
+mod upstream;
+
+pub use cli::run;

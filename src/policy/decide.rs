@@ -1,0 +1,209 @@
+//! The decision function. It does no I/O and reads no clock.
+//!
+//! Each policy is evaluated by itself. Cedar's own authorizer skips a `forbid` that errors, and
+//! does not say whether a `permit` matched beside a `forbid`; both would let calls through.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use cedar_policy_core::ast::{
+    Context, EntityUID, EntityUIDEntry, Expr, ExprKind, Literal, Request, SlotEnv, UnaryOp,
+    ValueKind,
+};
+use cedar_policy_core::evaluator::{EvaluationError, Evaluator};
+use cedar_policy_core::extensions::Extensions;
+
+use super::context::{Builder, Fault};
+use super::rule::{Rule, in_scope};
+use super::{PolicySet, Slice, reads, schema};
+use crate::call::{
+    Action, Code, Decision, Item, Kind, Name, Observed, RuleError, Subject, Verdict,
+};
+use crate::clock::Time;
+
+/// Up to this many numbers are judged in every mix of rounded down and up. More are judged all
+/// down and all up.
+const MIXED_ROUNDINGS: u32 = 4;
+
+/// One item of a call, with the kinds that DLP found in it.
+#[derive(Debug)]
+pub struct Question<'a> {
+    pub subject: &'a Subject,
+    pub item: &'a Item,
+    pub dlp: &'a BTreeSet<Kind>,
+}
+
+pub fn decide(question: &Question<'_>, policies: &PolicySet, now: Time) -> Verdict {
+    let Subject { action, resource, caller, .. } = question.subject;
+    let slice = policies.slices.get(&(action.clone(), resource.clone()));
+    let Some((slice, principal)) = slice.zip(schema::uid("Agent", &caller.agent)) else {
+        return apply_table(question, &Matches::default(), false);
+    };
+    let judge = |round_up| {
+        let mut builder = Builder::rounding(round_up);
+        let context =
+            Context::Value(Arc::new(builder.build(question, slice, &policies.checks, now)));
+        let matches = evaluate(policies, slice, &principal, context, &builder.faults);
+        (Verdict { checks: builder.checks, ..conclude(question, &matches) }, builder.inexact)
+    };
+    let (rounded_down, inexact) = judge(0);
+    let others =
+        if inexact <= MIXED_ROUNDINGS { 1..=(1 << inexact) - 1 } else { u64::MAX..=u64::MAX };
+    others.fold(rounded_down, |verdict, round_up| verdict.and(judge(round_up).0))
+}
+
+/// The rules that matched, and those that could not be evaluated, with the reason.
+type Matches<'a> = Vec<(&'a Rule, Option<String>)>;
+
+fn evaluate<'a>(
+    policies: &'a PolicySet,
+    slice: &Slice,
+    principal: &Arc<EntityUID>,
+    context: Context,
+    faults: &[Fault],
+) -> Matches<'a> {
+    let [agent, action, resource] =
+        [principal, &slice.situation.action_uid, &slice.situation.resource_uid]
+            .map(|uid| EntityUIDEntry::Known { euid: uid.clone(), loc: None });
+    let request = Request::new_unchecked(agent, action, resource, Some(context));
+    let evaluator = Evaluator::new(request, &policies.entities, Extensions::all_available());
+    let rules = slice.rules.iter().filter_map(|&index| policies.rules.get(index));
+    let judge = |rule: &'a Rule| match rule
+        .policy
+        .non_scope_constraints()
+        .map(|c| holds(c, &evaluator, faults))
+    {
+        None | Some(Ok(true)) => Some((rule, None)),
+        Some(Ok(false)) => None,
+        Some(Err(error)) => Some((rule, Some(error))),
+    };
+    rules
+        .filter(|rule| in_scope(&rule.principal, principal, &policies.entities))
+        .filter_map(judge)
+        .collect()
+}
+
+/// Evaluates a condition. Reaching a faulty field is an error, even with `has`, which Cedar would
+/// answer with false. A branch that is not taken reads nothing.
+fn holds(expr: &Expr, evaluator: &Evaluator<'_>, faults: &[Fault]) -> Result<bool, String> {
+    if !faults.is_empty() {
+        let holds = |expr| holds(expr, evaluator, faults);
+        match expr.expr_kind() {
+            ExprKind::And { left, right } => return Ok(holds(left)? && holds(right)?),
+            ExprKind::Or { left, right } => return Ok(holds(left)? || holds(right)?),
+            ExprKind::UnaryApp { op: UnaryOp::Not, arg } => return Ok(!holds(arg)?),
+            ExprKind::If { test_expr, then_expr, else_expr } => {
+                return holds(if holds(test_expr)? { then_expr } else { else_expr });
+            }
+            _ => {}
+        }
+        let reads = reads::of(expr);
+        if let Some(fault) =
+            faults.iter().find(|fault| reads.iter().any(|read| read.touches(&fault.path)))
+        {
+            return Err(fault.message.clone());
+        }
+    }
+    // Cedar's own messages quote values, which are content.
+    match evaluator.interpret(expr, &SlotEnv::new()).map(|value| value.value) {
+        Ok(ValueKind::Lit(Literal::Bool(result))) => Ok(result),
+        Err(EvaluationError::IntegerOverflow(_)) => Err("an integer overflowed".into()),
+        _ => Err("an expression could not be evaluated".into()),
+    }
+}
+
+fn conclude(question: &Question<'_>, matches: &Matches<'_>) -> Verdict {
+    let mut verdict = apply_table(question, matches, false);
+    let observed: Vec<_> =
+        matches.iter().filter(|(rule, _)| rule.shadow).map(|(rule, _)| rule.id.clone()).collect();
+    if !observed.is_empty() {
+        let decision = apply_table(question, matches, true).decision;
+        verdict.shadow = Some(Observed { decision, policy_ids: observed });
+    }
+    let errors = matches.iter().filter_map(|(rule, error)| Some((rule.id.clone(), error.clone()?)));
+    verdict.policy_errors =
+        errors.map(|(policy_id, error)| RuleError { policy_id, error }).collect();
+    verdict
+}
+
+/// The decision table, from its first row down.
+fn apply_table(question: &Question<'_>, matches: &Matches<'_>, with_shadow: bool) -> Verdict {
+    let receiving = question.subject.action == Action::Receive;
+    let rules = || matches.iter().filter(|(rule, _)| with_shadow || !rule.shadow);
+    let matching = |test: &dyn Fn(&Rule) -> bool| -> Vec<&Rule> {
+        rules()
+            .filter(|(rule, error)| error.is_none() && test(rule))
+            .map(|(rule, _)| *rule)
+            .collect()
+    };
+    let liftable =
+        |rule: &Rule| if rule.approval.is_some() { !receiving } else { rule.sanitize.is_some() };
+
+    let denying =
+        || rules().filter(|(rule, error)| rule.forbids && (error.is_some() || !liftable(rule)));
+    if let Some((rule, error)) = denying().next() {
+        let (code, reason) = match error {
+            Some(error) => {
+                (Code::PolicyError, format!("policy `{}` cannot be applied: {error}", rule.id))
+            }
+            None => (Code::Forbidden, reason(rule, "denied")),
+        };
+        return Verdict::new(
+            Decision::Deny,
+            code,
+            reason,
+            denying().map(|(rule, _)| rule.id.clone()).collect(),
+        );
+    }
+    let permits = matching(&|rule| !rule.forbids);
+    if permits.is_empty() && !receiving {
+        let Subject { caller, action, resource, .. } = question.subject;
+        let mut reason = format!(
+            "no policy permits `{}` to do `{}` on `{}`",
+            caller.agent,
+            action.name(),
+            resource.name()
+        );
+        if let Some((rule, Some(error))) = rules().find(|(_, error)| error.is_some()) {
+            reason = format!("{reason}; policy `{}` cannot be applied: {error}", rule.id);
+        }
+        return Verdict::new(Decision::Deny, Code::NotPermitted, reason, Vec::new());
+    }
+
+    let approvals = matching(&|rule| rule.approval.is_some());
+    let sanitizers = matching(&|rule| {
+        rule.sanitize.as_ref().is_some_and(|kinds| !kinds.is_disjoint(question.dlp))
+    });
+    let mut verdict = match (approvals.first(), sanitizers.first(), permits.first()) {
+        (Some(rule), ..) => Verdict::new(
+            Decision::ApprovalNeeded,
+            Code::ApprovalNeeded,
+            reason(rule, "approval is required"),
+            ids(&approvals),
+        ),
+        (_, Some(rule), _) => Verdict::new(
+            Decision::Sanitize,
+            Code::Sanitized,
+            reason(rule, "sanitized"),
+            ids(&sanitizers),
+        ),
+        (_, _, permit) => {
+            let reason = permit
+                .map_or_else(|| "no policy forbids it".into(), |rule| reason(rule, "permitted"));
+            Verdict::new(Decision::Allow, Code::Permitted, reason, ids(&permits))
+        }
+    };
+    verdict.approval_groups =
+        approvals.iter().flat_map(|rule| rule.approval.iter().flatten().cloned()).collect();
+    let kinds = sanitizers.iter().flat_map(|rule| rule.sanitize.iter().flatten().copied());
+    verdict.sanitized = kinds.filter(|kind| question.dlp.contains(kind)).collect();
+    verdict
+}
+
+fn reason(rule: &Rule, what: &str) -> String {
+    rule.reason.clone().unwrap_or_else(|| [what, " by policy `", &rule.id, "`"].concat())
+}
+
+fn ids(rules: &[&Rule]) -> Vec<Name> {
+    rules.iter().map(|rule| rule.id.clone()).collect()
+}

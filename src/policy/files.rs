@@ -1,0 +1,79 @@
+//! Finding the policy files, and noticing that they have changed.
+
+use std::fs::{self, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::config::Config;
+use crate::source::{Problem, Source};
+
+/// Links are followed, so this also ends a loop of them.
+const MAX_DEPTH: usize = 16;
+
+/// Every `*.cedar` file below the policy folder, in order, with its path from there.
+pub fn read_sources(config: &Config) -> Result<Vec<(String, Source)>, Problem> {
+    let files = list(config).map_err(|error| {
+        Problem::error(format!(
+            "cannot read the policies in {}: {error}",
+            config.policies.display()
+        ))
+    })?;
+    let read = |(path, _): &(PathBuf, Metadata)| {
+        let relative = path.strip_prefix(&config.policies).unwrap_or(path);
+        Ok((relative.display().to_string(), Source::read(path)?))
+    };
+    files.iter().map(read).collect()
+}
+
+/// Changes whenever a policy file does. It is cheap enough to take several times a second, and
+/// unlike a file system's notifications it sees through a swapped link and works on any mount.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stamp(Result<Vec<FileStamp>, io::ErrorKind>);
+
+/// A path, its inode, its length and its times.
+type FileStamp = (PathBuf, u64, u64, [i64; 4]);
+
+impl Stamp {
+    pub fn take(config: &Config) -> Self {
+        let stamp = |(path, file): (PathBuf, Metadata)| {
+            let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
+            (path, file.ino(), file.len(), times)
+        };
+        Self(list(config).map(|files| files.into_iter().map(stamp).collect()).map_err(|e| e.kind()))
+    }
+}
+
+fn list(config: &Config) -> io::Result<Vec<(PathBuf, Metadata)>> {
+    let mut files = Vec::new();
+    if config.policies_named || config.policies.try_exists()? {
+        walk(&config.policies, 0, &mut files)?;
+    }
+    files.sort_by(|(a, _), (b, _)| a.cmp(b));
+    Ok(files)
+}
+
+fn walk(folder: &Path, depth: usize, files: &mut Vec<(PathBuf, Metadata)>) -> io::Result<()> {
+    if depth > MAX_DEPTH {
+        return Err(io::Error::other(format!("folders are nested deeper than {MAX_DEPTH} levels")));
+    }
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        // This passes over editors' lock files, and over a ConfigMap's `..data` folders, whose
+        // files are also linked from the top.
+        if entry.file_name().as_encoded_bytes().starts_with(b".") {
+            continue;
+        }
+        let path = entry.path();
+        if path.is_dir() {
+            walk(&path, depth + 1, files)?;
+        } else if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("cedar")) {
+            let named = |error: io::Error| {
+                io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+            };
+            let metadata = fs::metadata(&path).map_err(named)?;
+            files.push((path, metadata));
+        }
+    }
+    Ok(())
+}

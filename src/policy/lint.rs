@@ -1,0 +1,172 @@
+//! The mistakes that Cedar's strict validation lets through.
+
+use cedar_policy_core::ast::{BinaryOp, EntityUID, Expr, ExprKind, Literal, UnaryOp};
+use smol_str::SmolStr;
+
+use super::reads::{self, path_of, tested_path};
+use super::rule::{Rule, known_kind};
+use super::schema::Situation;
+use crate::call::{Action, Author, Resource, Shape};
+use crate::config::Config;
+use crate::source::Problem;
+
+/// `situations` are those that the rule's scope takes in.
+pub(super) fn check(rule: &Rule, situations: &[&Situation], config: &Config) -> Vec<Problem> {
+    let (mut problems, condition) = (Vec::new(), rule.policy.condition());
+    for expr in condition.subexpressions() {
+        match expr.expr_kind() {
+            ExprKind::Lit(Literal::EntityUID(uid)) => problems.extend(entity(rule, uid, config)),
+            ExprKind::BinaryApp { op, arg1, arg2 } => {
+                for (one, other) in [(arg1, arg2), (arg2, arg1)] {
+                    problems.extend(comparison(rule, *op, one, other, situations, config));
+                }
+            }
+            _ => {}
+        }
+    }
+    if rule.forbids {
+        problems.extend(omissions(rule, situations));
+    }
+    let unset =
+        |name| rule.reads.iter().any(|read| read.path.first().is_some_and(|first| first == name));
+    for name in ["labels", "chain", "user"].into_iter().filter(|name| unset(*name)) {
+        let message =
+            format!("nothing sets `context.{name}` in this version, so it is always empty");
+        problems.push(rule.error(None, message).into_warning());
+    }
+    problems
+}
+
+/// A name that the config does not have would make its rule silently never match.
+fn entity(rule: &Rule, uid: &EntityUID, config: &Config) -> Option<Problem> {
+    let (what, known): (_, Vec<&str>) = match uid.entity_type().to_string().as_str() {
+        "Agent" => ("an agent", config.agents.keys().map(|name| &**name).collect()),
+        "Group" => ("a group of any agent", config.groups().into_iter().collect()),
+        "Upstream" => ("an upstream", config.upstreams.keys().map(|name| &**name).collect()),
+        "Memory" => ("a memory namespace", config.memory.keys().map(|name| &**name).collect()),
+        _ => return None,
+    };
+    let name: &str = uid.eid().as_ref();
+    let problem = || rule.error(uid.loc(), format!("`{name}` is not {what} in the config"));
+    (!known.contains(&name)).then(|| problem().suggest(name, known))
+}
+
+/// Checks the literals in `other` against the values that `one` can have.
+fn comparison(
+    rule: &Rule,
+    op: BinaryOp,
+    one: &Expr,
+    other: &Expr,
+    situations: &[&Situation],
+    config: &Config,
+) -> Vec<Problem> {
+    if let (BinaryOp::Eq, ExprKind::Lit(Literal::EntityUID(uid))) = (op, other.expr_kind()) {
+        let group = uid.to_string() == r#"Action::"call""#;
+        let problem =
+            rule.error(uid.loc(), r#"`Action::"call"` is a group, so no action equals it"#);
+        return Vec::from_iter(group.then(|| problem.help(r#"write `action in Action::"call"`"#)));
+    }
+    let Some(path) = path_of(one) else { return Vec::new() };
+    let literals = match other.expr_kind() {
+        ExprKind::Set(elements) => elements.iter().collect(),
+        _ => vec![other],
+    };
+    let check = |literal: &Expr| {
+        let ExprKind::Lit(Literal::String(text)) = literal.expr_kind() else { return None };
+        let error = |message| rule.error(literal.source_loc(), message);
+        let (what, known) = match path.join(".").as_str() {
+            "dlp" | "kind" => return known_kind(text, &error).err(),
+            "author" | "item.author" => ("an author", Author::ALL.map(Author::name).to_vec()),
+            "tool" => ("a tool that this policy applies to", tools(situations, config)?),
+            _ => return None,
+        };
+        (!known.contains(&text.as_str()))
+            .then(|| error(format!("`{text}` is not {what}")).suggest(text, known))
+    };
+    literals.into_iter().filter_map(check).collect()
+}
+
+/// The values of `context.tool`, unless an open upstream makes any value possible.
+fn tools<'a>(situations: &[&Situation], config: &'a Config) -> Option<Vec<&'a str>> {
+    let mut names = Vec::new();
+    for Situation { action, resource, .. } in situations {
+        let Resource::Upstream(upstream) = resource else {
+            names.push(Action::Read.name());
+            continue;
+        };
+        let tools =
+            &config.upstreams.get(upstream).filter(|upstream| !upstream.tools.is_empty())?.tools;
+        let possible = tools
+            .iter()
+            .filter(|(_, tool)| *action == Action::Receive || *tool.action == *action.name());
+        names.extend(possible.map(|(name, _)| &**name));
+    }
+    (!names.is_empty()).then_some(names)
+}
+
+/// Warns where a `forbid` looks at an optional field's value, and leaving the field out escapes it.
+fn omissions(rule: &Rule, situations: &[&Situation]) -> Vec<Problem> {
+    let Some(condition) = rule.policy.non_scope_constraints() else { return Vec::new() };
+    let escapes = |path: &&[SmolStr]| {
+        let Some((_, fields)) = path.split_first().filter(|(first, _)| *first == "input") else {
+            return false;
+        };
+        let optional = |situation: &&Situation| {
+            situation.input.as_ref().is_some_and(|input| is_optional(input, fields))
+        };
+        let mut signs = Vec::new();
+        let without = evaluate_without(condition, path, Some(true), &mut signs);
+        rule.reads.iter().any(|read| read.whole && read.path.starts_with(path))
+            && situations.iter().any(optional)
+            && without.map_or(signs.iter().all(|sign| *sign == Some(true)), |matches| !matches)
+    };
+    let warn = |path: &[SmolStr]| {
+        let test =
+            condition.subexpressions().find(|expr| tested_path(expr).as_deref() == Some(path));
+        let field = path.get(1..).unwrap_or_default().join(".");
+        let message =
+            format!("a call that leaves out the optional field `{field}` gets round `{}`", rule.id);
+        let hint = "make the field required, or forbid its absence too: `!(... has field) || ...`";
+        rule.error(test.and_then(Expr::source_loc), message).help(hint).into_warning()
+    };
+    reads::tested(&rule.reads).into_iter().filter(escapes).map(warn).collect()
+}
+
+fn is_optional(shape: &Shape, path: &[SmolStr]) -> bool {
+    let Some((name, rest)) = path.split_first() else { return false };
+    let field = shape.fields().iter().find(|field| *field.name == **name);
+    field.is_some_and(|field| field.optional || is_optional(&field.shape, rest))
+}
+
+/// The value of a condition when `path` is absent, if that settles it. For each `has` on the path,
+/// `signs` gains whether its being true helps the condition to hold.
+fn evaluate_without(
+    expr: &Expr,
+    path: &[SmolStr],
+    sign: Option<bool>,
+    signs: &mut Vec<Option<bool>>,
+) -> Option<bool> {
+    let mut value = |expr, sign| evaluate_without(expr, path, sign, signs);
+    let settled_by = |decisive, values: [Option<bool>; 2]| match values {
+        _ if values.contains(&Some(decisive)) => Some(decisive),
+        [Some(_), Some(_)] => Some(!decisive),
+        _ => None,
+    };
+    match expr.expr_kind() {
+        ExprKind::Lit(Literal::Bool(constant)) => Some(*constant),
+        ExprKind::And { left, right } => settled_by(false, [value(left, sign), value(right, sign)]),
+        ExprKind::Or { left, right } => settled_by(true, [value(left, sign), value(right, sign)]),
+        ExprKind::UnaryApp { op: UnaryOp::Not, arg } => {
+            value(arg, sign.map(|sign| !sign)).map(|v| !v)
+        }
+        ExprKind::If { test_expr, then_expr, else_expr } => {
+            let taken = if value(test_expr, None)? { then_expr } else { else_expr };
+            value(taken, sign)
+        }
+        _ if tested_path(expr).is_some_and(|tested| tested.starts_with(path)) => {
+            signs.push(sign);
+            Some(false)
+        }
+        _ => None,
+    }
+}

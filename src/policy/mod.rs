@@ -1,0 +1,132 @@
+//! Cedar policies: loading and checking a set, and the one function that decides a call.
+
+mod checks;
+mod context;
+mod decide;
+mod files;
+mod lint;
+mod reads;
+mod rule;
+mod schema;
+
+use std::collections::{BTreeMap, HashMap};
+
+use cedar_policy_core::entities::Entities;
+
+pub use decide::{Question, decide};
+pub use files::{Stamp, read_sources};
+pub use schema::schema_text;
+
+use crate::call::{Action, Name, Resource, Shape};
+use crate::config::{Check, Config};
+use crate::segment::sha256;
+use crate::source::{Problem, Source};
+use reads::Needs;
+use rule::Rule;
+use schema::{Model, Situation};
+
+/// Policies that passed every check, in the form that deciding wants. It never changes.
+#[derive(Debug)]
+pub struct PolicySet {
+    version: Name,
+    rules: Vec<Rule>,
+    /// Cedar tries every policy that it is given, so each situation gets only its own.
+    slices: HashMap<(Action, Resource), Slice>,
+    entities: Entities,
+    checks: BTreeMap<Name, Check>,
+    warnings: Vec<Problem>,
+}
+
+#[derive(Debug)]
+struct Slice {
+    situation: Situation,
+    /// Indices into the set's rules.
+    rules: Vec<usize>,
+    /// What those rules read. Nothing else is built for them.
+    needs: Needs,
+}
+
+impl PolicySet {
+    /// Reads and compiles the config's policy folder.
+    pub fn load(config: &Config) -> Result<Self, Vec<Problem>> {
+        Self::compile(config, &read_sources(config).map_err(|problem| vec![problem])?)
+    }
+
+    /// `sources` are the policy files, each with its path below the policy folder.
+    pub fn compile(config: &Config, sources: &[(String, Source)]) -> Result<Self, Vec<Problem>> {
+        let model = Model::new(config).map_err(|problem| vec![problem])?;
+        let (rules, mut problems) = rule::parse_all(sources, &model);
+        let mut slices = HashMap::new();
+        let mut applies = vec![Vec::new(); rules.len()];
+        for situation in &model.situations {
+            let mut slice =
+                Slice { situation: situation.clone(), rules: Vec::new(), needs: Needs::default() };
+            for ((index, rule), applies) in rules.iter().enumerate().zip(&mut applies) {
+                if rule.covers(situation, &model.entities) {
+                    slice.rules.push(index);
+                    slice.needs.add(&rule.reads);
+                    applies.push(situation);
+                }
+            }
+            slices.insert((situation.action.clone(), situation.resource.clone()), slice);
+        }
+        for (rule, situations) in rules.iter().zip(applies) {
+            problems.extend(lint::check(rule, &situations, config));
+        }
+        if problems.iter().any(|problem| !problem.is_warning()) {
+            return Err(problems);
+        }
+        if rules.is_empty() {
+            let message =
+                format!("{} has no policies, so nothing is permitted", config.policies.display());
+            problems.push(Problem::error(message).into_warning());
+        }
+        let (version, checks) = (version(config, &model, &rules), config.checks.clone());
+        Ok(Self { version, rules, slices, entities: model.entities, checks, warnings: problems })
+    }
+
+    /// A digest of all that decides. Comments, layout and encoding do not change it.
+    pub fn version(&self) -> &Name {
+        &self.version
+    }
+
+    pub fn len(&self) -> usize {
+        self.rules.len()
+    }
+
+    pub fn warnings(&self) -> &[Problem] {
+        &self.warnings
+    }
+
+    /// Whether any policy can apply to this action on this resource.
+    pub fn has_rules(&self, action: Action, resource: &Resource) -> bool {
+        self.slices.get(&(action, resource.clone())).is_some_and(|slice| !slice.rules.is_empty())
+    }
+
+    /// The declared arguments of a tool.
+    pub fn input(&self, action: &Action, resource: &Resource) -> Option<&Shape> {
+        self.slices.get(&(action.clone(), resource.clone()))?.situation.input.as_ref()
+    }
+}
+
+fn version(config: &Config, model: &Model, rules: &[Rule]) -> Name {
+    let Config { mode, default_agent, checks, http, .. } = config;
+    let limits = (http.max_body, http.max_json_depth, crate::dlp::VERSION);
+    let mut lines =
+        vec![model.text.clone(), format!("{mode:?} {default_agent:?} {checks:?} {limits:?}")];
+    for (name, agent) in &config.agents {
+        lines.push(format!("{name} {:?} {:?} {:?}", agent.groups, agent.sessions, agent.mode));
+    }
+    for (name, upstream) in &config.upstreams {
+        lines.push(format!(
+            "{name} {:?} {} {:?}",
+            upstream.mode, upstream.allow_encoded_slashes, upstream.tools
+        ));
+    }
+    lines.push(format!("{:?}", config.memory));
+    lines.extend(rules.iter().map(|rule| format!("{} {}", rule.id, rule.policy)));
+    hex::encode(sha256(&[lines.join("\0").as_bytes()]).split_at(16).0).into()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,154 @@
+//! The Cedar schema and entities that a config amounts to.
+
+use std::collections::HashSet;
+use std::fmt::Write;
+use std::sync::{Arc, LazyLock};
+
+use cedar_policy::{Entity, EntityId, EntityTypeName, EntityUid, Schema, Validator};
+use cedar_policy_core::ast::EntityUID;
+use cedar_policy_core::entities::Entities;
+
+use crate::call::{Action, Name, Resource, Shape};
+use crate::config::Config;
+use crate::source::Problem;
+
+/// What policies are checked against and evaluated in.
+pub(super) struct Model {
+    pub text: String,
+    pub validator: Validator,
+    pub entities: Entities,
+    pub situations: Vec<Situation>,
+}
+
+/// An action together with a resource that it can be done to.
+#[derive(Clone, Debug)]
+pub(super) struct Situation {
+    pub action: Action,
+    pub resource: Resource,
+    pub action_uid: Arc<EntityUID>,
+    pub resource_uid: Arc<EntityUID>,
+    /// The arguments of a declared tool.
+    pub input: Option<Shape>,
+}
+
+impl Model {
+    pub fn new(config: &Config) -> Result<Self, Problem> {
+        let text = schema_text(config);
+        let failed = |error: &dyn std::fmt::Display| {
+            Problem::error(format!("the config gives no valid Cedar schema: {error}"))
+        };
+        let (schema, _) = Schema::from_cedarschema_str(&text).map_err(|error| failed(&error))?;
+        let agents = config.agents.iter().map(|(name, agent)| {
+            let groups = agent.groups.iter().map(|group| public_uid("Group", group));
+            Some(Entity::new_no_attrs(
+                public_uid("Agent", name)?,
+                groups.collect::<Option<HashSet<_>>>()?,
+            ))
+        });
+        let entities = cedar_policy::Entities::from_entities(agents.flatten(), Some(&schema));
+        let entities = entities.map_err(|error| failed(&error))?.as_ref().clone();
+        Ok(Self {
+            text,
+            validator: Validator::new(schema),
+            entities,
+            situations: situations(config),
+        })
+    }
+}
+
+fn situations(config: &Config) -> Vec<Situation> {
+    let mut all = Vec::new();
+    let mut add = |action: Action, resource: &Resource, input: Option<&Shape>| {
+        let ty = if let Resource::Memory(_) = resource { "Memory" } else { "Upstream" };
+        let uids = uid("Action", action.name()).zip(uid(ty, resource.name()));
+        all.extend(uids.map(|(action_uid, resource_uid)| Situation {
+            action,
+            resource: resource.clone(),
+            action_uid,
+            resource_uid,
+            input: input.cloned(),
+        }));
+    };
+    for (name, upstream) in &config.upstreams {
+        let resource = Resource::Upstream(name.clone());
+        for tool in upstream.tools.values() {
+            add(Action::Tool(tool.action.clone()), &resource, Some(&tool.input));
+        }
+        if upstream.tools.is_empty() {
+            add(Action::Tool(open_action(name)), &resource, None);
+        }
+        add(Action::Receive, &resource, None);
+    }
+    for name in config.memory.keys() {
+        for action in [Action::Write, Action::Read, Action::Delete, Action::Receive] {
+            add(action, &Resource::Memory(name.clone()), None);
+        }
+    }
+    all
+}
+
+fn open_action(upstream: &str) -> Name {
+    format!("{upstream}.*").into()
+}
+
+pub(super) fn uid(ty: &'static str, id: &str) -> Option<Arc<EntityUID>> {
+    public_uid(ty, id).map(|uid| Arc::new(uid.into()))
+}
+
+fn public_uid(ty: &'static str, id: &str) -> Option<EntityUid> {
+    static TYPES: LazyLock<[(&str, Option<EntityTypeName>); 5]> = LazyLock::new(|| {
+        ["Agent", "Group", "Action", "Upstream", "Memory"].map(|name| (name, name.parse().ok()))
+    });
+    let ty = TYPES.iter().find(|(name, _)| *name == ty)?.1.clone()?;
+    Some(EntityUid::from_type_name_and_id(ty, EntityId::new(id)))
+}
+
+/// The schema in Cedar's own syntax, as `aegis policy schema` prints it.
+pub fn schema_text(config: &Config) -> String {
+    let checks: Vec<_> = config.checks.keys().map(|name| format!("\"{name}\": Bool")).collect();
+    let mut text = format!(
+        "entity Group;\nentity Agent in [Group];\nentity Upstream;\nentity Memory in [Upstream];\n\n\
+         type Checks = {{ {} }};\n\
+         type Item = {{ author: String, labels: Set<String>, writer: Agent, owner?: String, written_at: datetime }};\n\n\
+         action \"call\";\n",
+        checks.join(", ")
+    );
+    let mut action = |head: &str, resources: &str, fields: &str| {
+        let _ = write!(
+            text,
+            "\naction {head} appliesTo {{\n  principal: Agent,\n  resource: {resources},\n  context: {{\n    \
+             dlp: Set<String>, unscanned: Bool, checks: Checks, labels: Set<String>,\n    \
+             chain: Set<Agent>, user?: String, now: datetime,\n    {fields}\n  }}\n}};\n"
+        );
+    };
+    action(r#""write", "read", "delete""#, "Memory", "author: String");
+    action(r#""receive""#, "[Upstream, Memory]", "tool: String, item?: Item");
+    action(r#""reveal""#, "[Upstream, Memory]", "kind: String, tool: String, path: String");
+    for (name, upstream) in &config.upstreams {
+        for tool in upstream.tools.values() {
+            let fields = format!("tool: String, input: {}", cedar_type(&tool.input));
+            action(&format!("\"{}\" in [\"call\"]", tool.action), "Upstream", &fields);
+        }
+        if upstream.tools.is_empty() {
+            action(&format!("\"{}\" in [\"call\"]", open_action(name)), "Upstream", "tool: String");
+        }
+    }
+    text
+}
+
+fn cedar_type(shape: &Shape) -> String {
+    match shape {
+        Shape::String => "String".into(),
+        Shape::Integer => "Long".into(),
+        Shape::Decimal => "decimal".into(),
+        Shape::Boolean => "Bool".into(),
+        Shape::List(element) => format!("Set<{}>", cedar_type(element)),
+        Shape::Record(fields) => {
+            let fields = fields.iter().map(|field| {
+                let optional = if field.optional { "?" } else { "" };
+                format!("\"{}\"{optional}: {}", field.name.escape_debug(), cedar_type(&field.shape))
+            });
+            format!("{{ {} }}", fields.collect::<Vec<_>>().join(", "))
+        }
+    }
+}

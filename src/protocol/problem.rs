@@ -1,0 +1,93 @@
+//! Refusals as HTTP, and the headers that every reply carries.
+
+use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderValue, Response, StatusCode};
+
+use crate::call::{Code, Decision, Executed, Refusal};
+use crate::gateway::Handled;
+use crate::upstream::{Body, full};
+
+pub(super) fn respond(
+    Handled { decision, enforced, record, result }: Handled<Response<Body>>,
+) -> Response<Body> {
+    let mut response =
+        result.unwrap_or_else(|refusal| problem(&refusal, decision, record.as_deref()));
+    let headers = response.headers_mut();
+    headers.insert("aegis-decision", HeaderValue::from_static(decision.name()));
+    if let Some(record) = record.and_then(|id| HeaderValue::try_from(id).ok()) {
+        headers.insert("aegis-record", record);
+    }
+    if !enforced {
+        headers.insert("aegis-enforced", HeaderValue::from_static("false"));
+    }
+    response
+}
+
+/// A refusal as `application/problem+json` (RFC 9457).
+pub fn problem(refusal: &Refusal, decision: Decision, record: Option<&str>) -> Response<Body> {
+    let mut response = Response::new(full(document(refusal, decision, record)));
+    *response.status_mut() = status(refusal.code);
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+    match refusal.code {
+        Code::Unauthenticated => {
+            headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer realm=\"aegis\""))
+        }
+        Code::Overloaded | Code::TraceUnavailable => {
+            headers.insert(RETRY_AFTER, HeaderValue::from(1))
+        }
+        _ => None,
+    };
+    if refusal.executed != Executed::No {
+        // Stripe's, OpenAI's and Anthropic's clients retry a 5xx by themselves unless told not to.
+        for name in ["x-should-retry", "stripe-should-retry"] {
+            headers.insert(name, HeaderValue::from_static("false"));
+        }
+    }
+    response
+}
+
+pub(super) fn document(refusal: &Refusal, decision: Decision, record: Option<&str>) -> String {
+    let status = status(refusal.code);
+    serde_json::json!({
+        "title": status.canonical_reason(),
+        "status": status.as_u16(),
+        "detail": refusal.reason,
+        "decision": decision,
+        "code": refusal.code,
+        "reason": refusal.reason,
+        "policy_ids": refusal.policy_ids,
+        "executed": refusal.executed,
+        "record": record,
+        // API clients show this one.
+        "error": { "message": format!("Aegis: {}", refusal.reason), "type": "aegis_error", "code": refusal.code },
+    })
+    .to_string()
+}
+
+fn status(code: Code) -> StatusCode {
+    match code {
+        // A pending approval is never 202, which store clients take for success.
+        Code::ApprovalNeeded
+        | Code::Forbidden
+        | Code::NotPermitted
+        | Code::PolicyError
+        | Code::CannotSanitize
+        | Code::UnknownTool => StatusCode::FORBIDDEN,
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::UnknownRoute | Code::NotFound => StatusCode::NOT_FOUND,
+        Code::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
+        Code::Malformed | Code::Ambiguous | Code::TooDeep | Code::UnsupportedProtocol => {
+            StatusCode::BAD_REQUEST
+        }
+        Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+        Code::UnsupportedEncoding => StatusCode::UNSUPPORTED_MEDIA_TYPE,
+        Code::ClientTimeout => StatusCode::REQUEST_TIMEOUT,
+        Code::UpstreamUnreachable | Code::UpstreamFailed => StatusCode::BAD_GATEWAY,
+        Code::UpstreamTimeout => StatusCode::GATEWAY_TIMEOUT,
+        Code::Overloaded | Code::TraceUnavailable | Code::StoreUnavailable => {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+        Code::Internal | Code::Permitted | Code::Sanitized => StatusCode::INTERNAL_SERVER_ERROR,
+    }
+}

@@ -1,0 +1,158 @@
+//! Cuts a stream into the pieces that are judged, and opens a server-sent event.
+
+use bytes::{Bytes, BytesMut};
+
+use crate::call::{Item, Part};
+use crate::protocol::body::{Lease, Stop};
+use crate::protocol::media::{Media, read_reply};
+
+/// Text with no line break is cut after about this much.
+const LONGEST_TEXT: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Framing {
+    /// Server-sent events, one by one.
+    Events,
+    /// One line at a time.
+    Lines,
+    /// All the whole lines that have come.
+    Text,
+    /// Everything, at the end. Only for a reply that is not being held back.
+    Whole,
+}
+
+#[derive(Debug)]
+pub(super) struct Framer {
+    pub framing: Framing,
+    buffer: BytesMut,
+    /// How much of the buffer is known to hold no end of a piece.
+    searched: usize,
+    limit: usize,
+    lease: Lease,
+}
+
+impl Framer {
+    pub fn new(framing: Framing, limit: usize, lease: Lease) -> Self {
+        Self { framing, buffer: BytesMut::new(), searched: 0, limit, lease }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    /// The next whole piece. It is an error for an unfinished one to outgrow its limit.
+    pub fn pop(&mut self) -> Result<Option<Bytes>, Stop> {
+        let unsearched = self.buffer.get(self.searched..).unwrap_or_default();
+        let after = |at: usize| self.searched + at + 1;
+        let end = match self.framing {
+            Framing::Events => memchr::memchr2_iter(b'\r', b'\n', unsearched)
+                .find_map(|at| event_end(&self.buffer, self.searched + at)),
+            Framing::Lines => memchr::memchr(b'\n', unsearched).map(after),
+            Framing::Text => {
+                memchr::memrchr(b'\n', unsearched).map(after).or_else(|| forced_cut(&self.buffer))
+            }
+            Framing::Whole => None,
+        };
+        self.searched = if end.is_some() { 0 } else { self.buffer.len() };
+        match end {
+            Some(end) => Ok(Some(self.buffer.split_to(end).freeze())),
+            None if self.framing == Framing::Text => Ok(None),
+            None if self.buffer.len() > self.limit => Err(Stop::TooLarge),
+            None => self.lease.resize(self.buffer.len()).then_some(None).ok_or(Stop::NoRoom),
+        }
+    }
+
+    /// What is left when the stream ends.
+    pub fn finish(&mut self) -> Bytes {
+        self.buffer.split().freeze()
+    }
+}
+
+/// Where the event ends, if the line break at `at` ends an empty line. Lines end in CR, LF or CRLF.
+fn event_end(buffer: &[u8], at: usize) -> Option<usize> {
+    let (previous, this) = (at.checked_sub(1).and_then(|at| buffer.get(at)), buffer.get(at)?);
+    let empty_line = matches!((previous, this), (None | Some(b'\n'), _) | (Some(b'\r'), b'\r'));
+    empty_line.then(|| at + 1 + usize::from(*this == b'\r' && buffer.get(at + 1) == Some(&b'\n')))
+}
+
+/// Cuts where no value is likely to be split.
+fn forced_cut(buffer: &[u8]) -> Option<usize> {
+    let tail = buffer.get(LONGEST_TEXT / 2..).filter(|_| buffer.len() > LONGEST_TEXT)?;
+    let gap = memchr::memrchr3(b',', b'}', b'<', tail).or_else(|| memchr::memrchr(b' ', tail));
+    let at = gap.or_else(|| tail.iter().rposition(|byte| !(0x80..0xC0).contains(byte)));
+    Some(LONGEST_TEXT / 2 + at.unwrap_or(0))
+}
+
+/// An event as an item. Its first part is its data, joined as a client joins it, and each of its
+/// other lines is a part too.
+pub(super) fn read_event(event: &Bytes, max_depth: usize) -> Item {
+    let data: Vec<_> =
+        lines(event).filter_map(|(line, _)| split_data(line)).map(|(_, value)| value).collect();
+    let mut item = read_reply(data.join(&b'\n').into(), Media::Text, max_depth);
+    let others = lines(event).filter(|(line, _)| !line.is_empty() && split_data(line).is_none());
+    item.parts.extend(others.map(|(line, _)| Part::text(event.slice_ref(line))));
+    item
+}
+
+/// The event with the parts of a sanitized item in place of its own.
+pub(super) fn write_event(event: &[u8], sanitized: &Item) -> Bytes {
+    let mut parts = sanitized.parts.iter().map(|part| &part.raw()[..]);
+    let mut data = parts.next().unwrap_or_default().split(|&byte| byte == b'\n');
+    let mut out = Vec::with_capacity(event.len());
+    for (line, ending) in lines(event) {
+        match split_data(line) {
+            // Redacting can join lines, and never adds one.
+            Some((field, _)) => out.extend(
+                data.next().map(|value| [field, value, ending].concat()).unwrap_or_default(),
+            ),
+            None if line.is_empty() => out.extend(ending),
+            None => out.extend([parts.next().unwrap_or_default(), ending].concat()),
+        }
+    }
+    out.into()
+}
+
+fn lines(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    std::iter::from_fn(move || {
+        let (line, after) =
+            rest.split_at(memchr::memchr2(b'\r', b'\n', rest).unwrap_or(rest.len()));
+        let (ending, after) =
+            after.split_at(if after.starts_with(b"\r\n") { 2 } else { after.len().min(1) });
+        (!std::mem::replace(&mut rest, after).is_empty()).then_some((line, ending))
+    })
+}
+
+/// Splits `data: value` after the space.
+fn split_data(line: &[u8]) -> Option<(&[u8], &[u8])> {
+    let value = line.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(line).strip_prefix(b"data:")?;
+    Some(line.split_at(line.len() - value.strip_prefix(b" ").unwrap_or(value).len()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::body::Budget;
+
+    #[test]
+    fn an_event_leaves_when_its_empty_line_has_come_wherever_the_stream_is_cut() {
+        for ending in ["\n", "\r\n", "\r"] {
+            let stream = "\ndata: a\ndata: b\n\n: note\n\n".replace('\n', ending);
+            for cut in 0..stream.len() {
+                let mut framer = Framer::new(Framing::Events, 100, Budget::new(100).lease());
+                let mut pieces = Vec::new();
+                for chunk in [&stream.as_bytes()[..cut], &stream.as_bytes()[cut..]] {
+                    framer.push(chunk);
+                    pieces.extend(std::iter::from_fn(|| framer.pop().unwrap()));
+                }
+                assert_eq!(pieces.concat(), stream.as_bytes());
+                assert!(
+                    pieces.iter().any(|piece| read_event(piece, 8).parts[0].raw() == "a\nb"),
+                    "{ending:?} {cut}"
+                );
+                assert!(
+                    pieces.iter().all(|piece| write_event(piece, &read_event(piece, 8)) == piece)
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! `/{upstream}/...` for HTTP upstreams: a request becomes a call, and is then sent on.
+
+mod frames;
+mod headers;
+mod reply;
+mod routes;
+mod stream;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::CONTENT_LENGTH;
+use http::request::Parts;
+use http::{Method, Request, Response};
+
+use super::body::Inflow;
+use super::path::Path;
+use super::{Front, Inbound, coding, media};
+use crate::call::{
+    Action, Call, Code, Item, Mode, Name, Part, Place, Refusal, Resource, Subject, Tool,
+};
+use crate::config;
+use crate::gateway::{Exchange, Handled, Target};
+use crate::json::Type;
+use crate::source::Problem;
+use crate::trace::{DecisionRecord, Receipt, Versions};
+use crate::upstream::{Body, Upstream, full};
+use routes::{Matched, Routes};
+
+#[derive(Debug)]
+pub(super) struct Proxy {
+    pub upstream: Upstream,
+    name: Name,
+    /// The action of a request that is no declared tool.
+    any_action: Name,
+    routes: Routes,
+    mode: Option<Mode>,
+    allow_encoded_slashes: bool,
+    timeout: Duration,
+    stream_timeout: Duration,
+}
+
+/// A request on its way to the upstream, as it came unless sanitizing changes it.
+struct Forwarding<'a> {
+    front: &'a Front,
+    proxy: &'a Proxy,
+    mode: Mode,
+    head: Parts,
+    path: Path,
+    body: Inflow,
+    /// `None` on an open upstream.
+    matched: Option<Matched<'a>>,
+    /// The body as it was judged, after decompression.
+    judged_body: Option<Bytes>,
+}
+
+impl Proxy {
+    pub fn new(name: &Name, config: &config::Upstream) -> Result<Self, Problem> {
+        Ok(Self {
+            upstream: Upstream::new(name, config)?,
+            name: name.clone(),
+            any_action: format!("{name}.*").into(),
+            routes: Routes::new(&config.tools),
+            mode: config.mode,
+            allow_encoded_slashes: config.allow_encoded_slashes,
+            timeout: config.timeout,
+            stream_timeout: config.stream_timeout,
+        })
+    }
+
+    pub async fn serve(&self, front: &Front, inbound: Inbound) -> Handled<Response<Body>> {
+        let Inbound { arrival, caller, mut head, path, body } = inbound;
+        headers::drop_named_by_connection(&mut head.headers);
+        if let Some(link) = &arrival.link {
+            link.pass_on(&mut head.headers);
+        }
+        let mode = front.mode(&caller, self.mode);
+        let mut request = Forwarding {
+            front,
+            proxy: self,
+            mode,
+            head,
+            path,
+            body,
+            matched: None,
+            judged_body: None,
+        };
+        let (item, flaw) = match request.read().await {
+            Ok(item) => (item, None),
+            Err(flaw) => (request.unread(), Some(flaw)),
+        };
+        // A request that never finished arriving cannot be passed on, even in shadow mode.
+        let unfinished = flaw.as_ref().is_some_and(|flaw| flaw.code == Code::ClientTimeout)
+            || request.body.is_broken();
+        let (action, tool, cost) = match &request.matched {
+            Some(Matched { name, tool, .. }) => {
+                (tool.action.clone(), Tool::named((*name).clone()), tool.cost)
+            }
+            None => (self.any_action.clone(), request.undeclared_tool(), None),
+        };
+        let subject = Subject {
+            caller,
+            action: Action::Tool(action),
+            resource: Resource::Upstream(self.name.clone()),
+            tool,
+            cost,
+            mode: if unfinished { Mode::Enforce } else { mode },
+        };
+        front.gateway.handle(arrival, Call { subject, items: vec![item], flaw }, request).await
+    }
+}
+
+impl Forwarding<'_> {
+    async fn read(&mut self) -> Result<Item, Refusal> {
+        let limits = &self.front.config.http;
+        self.path.check(self.proxy.allow_encoded_slashes)?;
+        self.matched = self.proxy.routes.find(&self.head.method, &self.path)?;
+        headers::refuse_overrides(&self.head.headers)?;
+        let mut item = Item::default();
+        match &self.matched {
+            Some(matched) => item.parts = matched.parameters(&self.path)?,
+            None => item.parts.push(Part::path(self.path.normal().into(), None)?),
+        }
+        if let Some(query) = self.head.uri.query() {
+            item.parts.push(Part::form(
+                Place::Query,
+                query.to_owned().into(),
+                limits.max_json_depth,
+            )?);
+        }
+        let tool = self.matched.as_ref().map(|matched| matched.tool);
+        let has_fields = tool.is_some_and(config::ToolConfig::has_fields_beyond_path);
+        if tool.is_some_and(|tool| tool.opaque) {
+            item.unscanned = true;
+        } else if !self.body.is_complete() {
+            let body = self.body.read_request(&self.head.headers, limits).await?;
+            if !body.is_empty() {
+                let read = media::read_request(
+                    body.clone(),
+                    &self.head.headers,
+                    has_fields,
+                    limits.max_json_depth,
+                )?;
+                item.unscanned = read.unscanned;
+                item.parts.extend(read.parts);
+                self.judged_body = Some(body);
+            }
+        }
+        if has_fields
+            && item
+                .arguments()
+                .any(|arguments| !matches!(arguments.root.ty(), Type::Object | Type::Null))
+        {
+            return Err(Refusal::new(
+                Code::Ambiguous,
+                "this tool takes one JSON object; a batch or a bare value is not judged",
+            ));
+        }
+        if item
+            .arguments()
+            .any(|arguments| arguments.untyped && arguments.root.get("_method").is_some())
+        {
+            return Err(Refusal::new(
+                Code::Ambiguous,
+                "`_method` would change the request's method after it is judged",
+            ));
+        }
+        tool.map_or(Ok(()), |tool| tool.input.refuse_ambiguity(&item))?;
+        Ok(item)
+    }
+
+    /// As much as has come of a request that could not be read, for its hash.
+    fn unread(&self) -> Item {
+        let target = self
+            .head
+            .uri
+            .path_and_query()
+            .map(|target| target.as_str().to_owned())
+            .unwrap_or_default();
+        let parts = vec![
+            Part::binary(Place::Path, target.into()),
+            Part::binary(Place::Body, self.body.read_so_far().clone()),
+        ];
+        Item { parts, unscanned: true, ..Item::default() }
+    }
+
+    /// `POST /path` for rules, and its template for the record.
+    fn undeclared_tool(&self) -> Tool {
+        const KNOWN: [Method; 7] = [
+            Method::GET,
+            Method::POST,
+            Method::PUT,
+            Method::PATCH,
+            Method::DELETE,
+            Method::HEAD,
+            Method::OPTIONS,
+        ];
+        // Some servers take `post` for `POST`, so rules see it in capitals.
+        let method = self.head.method.as_str().to_ascii_uppercase();
+        let name = |method: &str, path: String| {
+            format!("{method} {}", if path.is_empty() { "/" } else { &path }).into()
+        };
+        let known = KNOWN.iter().any(|known| *known == *method);
+        Tool {
+            judged: name(&method, self.path.normal()),
+            recorded: name(if known { &method } else { "OTHER" }, self.path.template()),
+        }
+    }
+
+    fn outgoing_path(&self, sanitized: Option<&Item>) -> String {
+        let mut changed = sanitized
+            .iter()
+            .flat_map(|item| &item.parts)
+            .filter(|part| part.place == Place::Path)
+            .map(text);
+        match (&self.matched, self.mode) {
+            (_, Mode::Shadow) => self.path.as_sent(),
+            (Some(matched), _) => matched.path(&self.path, changed),
+            (None, _) => changed.next().map_or_else(|| self.path.normal(), str::to_owned),
+        }
+    }
+}
+
+impl Target for Forwarding<'_> {
+    type Answer = reply::Answer;
+    type Reply = Response<Body>;
+
+    async fn prepare(&mut self, _: &DecisionRecord) -> Result<Versions, Refusal> {
+        Ok(Versions::default())
+    }
+
+    async fn forward(
+        mut self,
+        sanitized: Option<Vec<Item>>,
+        receipt: &Receipt,
+        exchange: &mut Exchange,
+    ) -> Result<reply::Answer, Refusal> {
+        let sanitized = sanitized.and_then(|mut items| items.pop());
+        let changed =
+            |place| sanitized.iter().flat_map(|item| &item.parts).find(|part| part.place == place);
+        let path = self.outgoing_path(sanitized.as_ref());
+        let query = changed(Place::Query).map(text).or(self.head.uri.query());
+        let mut headers = std::mem::take(&mut self.head.headers);
+        headers::prepare_request(&mut headers, self.body.is_complete());
+        if self.mode == Mode::Enforce {
+            coding::offer_only_readable(&mut headers);
+        }
+        let body = match changed(Place::Body)
+            .map(Part::raw)
+            .filter(|body| Some(*body) != self.judged_body.as_ref())
+        {
+            Some(body) => {
+                headers::describe_changed_body(&mut headers);
+                headers.insert(CONTENT_LENGTH, body.len().into());
+                full(self.body.in_place_of_read(body.clone()))
+            }
+            None => self.body.relay(self.front.config.http.client_timeout),
+        };
+        drop(self.judged_body);
+        let mut request = Request::new(body);
+        (*request.method_mut(), *request.headers_mut()) = (self.head.method, headers);
+        let response = self.proxy.upstream.send(request, &path, query, receipt).await?;
+        let opaque = self.matched.is_some_and(|matched| matched.tool.opaque);
+        reply::inspect(response, opaque, self.front, self.proxy, exchange).await
+    }
+
+    fn deliver(answer: reply::Answer, exchange: Exchange) -> Response<Body> {
+        answer.deliver(exchange)
+    }
+}
+
+fn text(part: &Part) -> &str {
+    std::str::from_utf8(part.raw()).unwrap_or_default()
+}

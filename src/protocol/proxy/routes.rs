@@ -1,0 +1,137 @@
+//! Which declared tool a request is.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use http::Method;
+
+use crate::call::{Code, Name, Part, Refusal};
+use crate::config::{Segment, ToolConfig};
+use crate::protocol::path::{Path, decode};
+
+/// Tools by their method and their number of segments, the most specific first.
+#[derive(Debug)]
+pub(super) struct Routes(HashMap<(Method, usize), Vec<(Name, ToolConfig)>>);
+
+#[derive(Debug)]
+pub(super) struct Matched<'a> {
+    pub name: &'a Name,
+    pub tool: &'a ToolConfig,
+}
+
+impl Routes {
+    pub fn new(tools: &BTreeMap<Name, ToolConfig>) -> Self {
+        let mut routes = HashMap::<_, Vec<_>>::new();
+        for (name, tool) in tools {
+            let key = (tool.route.method.clone(), tool.route.segments.len());
+            routes.entry(key).or_default().push((name.clone(), tool.clone()));
+        }
+        let fixed = |segment: &Segment| {
+            Reverse((segment.parameter.is_none(), segment.prefix.len() + segment.suffix.len()))
+        };
+        for tools in routes.values_mut() {
+            tools.sort_by_cached_key(|(_, tool)| {
+                tool.route.segments.iter().map(fixed).collect::<Vec<_>>()
+            });
+        }
+        Self(routes)
+    }
+
+    /// `None` on an open upstream.
+    pub fn find(&self, method: &Method, path: &Path) -> Result<Option<Matched<'_>>, Refusal> {
+        if self.0.is_empty() {
+            return Ok(None);
+        }
+        let tools = self
+            .0
+            .get(&(method.clone(), path.segments.len()))
+            .map(Vec::as_slice)
+            .unwrap_or_default();
+        let best = |fits: fn(&Segment, &str) -> bool| {
+            let mut fitting = tools.iter().filter(|(_, tool)| {
+                tool.route.segments.iter().zip(&path.segments).all(|(a, b)| fits(a, b))
+            });
+            let first = fitting.next()?;
+            let same = |tool: &ToolConfig| {
+                tool.route.pattern().trim_end_matches('/')
+                    == first.1.route.pattern().trim_end_matches('/')
+            };
+            let exact = (first.1.route.trailing_slash != path.trailing_slash)
+                .then(|| fitting.find(|(_, tool)| same(tool)));
+            Some(exact.flatten().unwrap_or(first))
+        };
+        let Some((name, tool)) =
+            best(|segment, given| value_span(segment, &decode(given), str::eq).is_some())
+        else {
+            return Err(Refusal::new(
+                Code::UnknownTool,
+                "no tool of this upstream has that method and path",
+            ));
+        };
+        // Express ignores case and Tomcat drops `;...`, so they might run a more specific tool.
+        let loosely = |segment: &Segment, given: &str| {
+            let given = decode(given);
+            [Some(&*given), given.split(';').next()]
+                .iter()
+                .flatten()
+                .any(|given| value_span(segment, given, str::eq_ignore_ascii_case).is_some())
+        };
+        if tool.route.parameters().next().is_some()
+            && best(loosely).is_some_and(|(other, _)| other != name)
+        {
+            return Err(Refusal::new(
+                Code::Ambiguous,
+                "the path could be taken for that of another tool",
+            ));
+        }
+        Ok(Some(Matched { name, tool }))
+    }
+}
+
+/// Where the parameter's value is in a decoded segment, if the segment fits.
+fn value_span(
+    segment: &Segment,
+    given: &str,
+    equal: fn(&str, &str) -> bool,
+) -> Option<Range<usize>> {
+    let span = segment.prefix.len()..given.len().checked_sub(segment.suffix.len())?;
+    let fits = equal(given.get(..span.start)?, &segment.prefix)
+        && equal(given.get(span.end..)?, &segment.suffix);
+    (fits && given.get(span.clone())?.is_empty() == segment.parameter.is_none()).then_some(span)
+}
+
+impl Matched<'_> {
+    /// The path's parameters, in order, each as it is encoded in the path.
+    pub fn parameters(&self, path: &Path) -> Result<Vec<Part>, Refusal> {
+        let part = |(segment, given): (&Segment, &String)| {
+            let name = segment.parameter.clone()?;
+            Some(Part::path(split(segment, given)[1].to_owned().into(), Some(name)))
+        };
+        self.tool.route.segments.iter().zip(&path.segments).filter_map(part).collect()
+    }
+
+    /// The path to send: the route's own ending, and `values` in place of its parameters if given.
+    pub fn path<'a>(&self, path: &'a Path, mut values: impl Iterator<Item = &'a str>) -> String {
+        let mut out = String::new();
+        for (segment, given) in self.tool.route.segments.iter().zip(&path.segments) {
+            let [prefix, value, suffix] = split(segment, given);
+            let value = segment.parameter.as_ref().and_then(|_| values.next()).unwrap_or(value);
+            out.extend(["/", prefix, value, suffix]);
+        }
+        let slash = self.tool.route.trailing_slash || (out.is_empty() && path.trailing_slash);
+        out + if slash { "/" } else { "" }
+    }
+}
+
+/// Splits an encoded segment that fits into its prefix, value and suffix.
+fn split<'a>(segment: &Segment, given: &'a str) -> [&'a str; 3] {
+    let skip = |text: &'a str, bytes: usize| {
+        let end = (0..bytes)
+            .fold(0, |at, _| at + if text.as_bytes().get(at) == Some(&b'%') { 3 } else { 1 });
+        text.split_at_checked(end).unwrap_or((text, ""))
+    };
+    let (prefix, rest) = skip(given, segment.prefix.len());
+    let (value, suffix) = skip(rest, decode(rest).len().saturating_sub(segment.suffix.len()));
+    [prefix, value, suffix]
+}

@@ -1,0 +1,177 @@
+//! The running gateway: its parts are started, serve, and are stopped in order.
+
+mod activity;
+mod admin;
+mod listener;
+mod upkeep;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use tokio::runtime::Runtime;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::call::{Code, Decision, Executed, Refusal};
+use crate::config::Config;
+use crate::dlp::Scanner;
+use crate::gateway::Gateway;
+use crate::identity::Identity;
+use crate::keys::DataFolder;
+use crate::memory::Memory;
+use crate::policy::{PolicySet, Stamp};
+use crate::protocol::{Front, problem};
+use crate::source::Problem;
+use crate::state::Embedded;
+use crate::telemetry::Telemetry;
+use crate::trace::Trace;
+use listener::Listener;
+
+pub struct Server {
+    pub listen: SocketAddr,
+    pub runtime: Runtime,
+    node: Arc<Node>,
+}
+
+/// What the listeners and the background work share.
+struct Node {
+    config: Arc<Config>,
+    data: DataFolder,
+    gateway: Arc<Gateway>,
+    store: Arc<Embedded>,
+    front: Front,
+    /// Calls outlive a client that hangs up, so connections alone do not bound them.
+    calls: Arc<Semaphore>,
+    /// Connections of agents, and calls.
+    tasks: TaskTracker,
+    draining: CancellationToken,
+}
+
+impl Server {
+    pub fn runtime() -> Result<Runtime, Problem> {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        // Policies and JSON are walked by recursion. A stack costs only as much as is used.
+        let runtime = builder.enable_all().thread_name("aegis").thread_stack_size(8 << 20).build();
+        runtime.map_err(|error| Problem::error(format!("cannot start the runtime: {error}")))
+    }
+
+    /// Returns once both listeners accept connections.
+    pub fn start(config: Config, runtime: Runtime) -> Result<Self, Vec<Problem>> {
+        let stamp = Stamp::take(&config);
+        let policies = PolicySet::load(&config)?;
+        Self::start_with(Arc::new(config), policies, stamp, runtime)
+            .map_err(|problem| vec![problem])
+    }
+
+    fn start_with(
+        config: Arc<Config>,
+        policies: PolicySet,
+        stamp: Stamp,
+        runtime: Runtime,
+    ) -> Result<Self, Problem> {
+        let inside = runtime.enter();
+        let identity = Identity::new(config.clone())?;
+        let data = DataFolder::open(&config.data_dir)?;
+        let agents = Listener::bind(config.listen, config.tls.as_ref(), config.http)?;
+        let admin = Listener::bind(config.admin_listen, config.admin_tls.as_ref(), config.http)?;
+        let (listen, admin_listen) = (agents.address, admin.address);
+        let node = Arc::new(Node::open(config, data, identity, policies)?);
+
+        upkeep::start(&node, stamp)?;
+        let router = admin::router(node.clone());
+        runtime.spawn(admin.serve(
+            TaskTracker::new(),
+            CancellationToken::new(),
+            move |request, _| admin::serve(router.clone(), request),
+        ));
+        let (tasks, draining, front) = (node.tasks.clone(), node.draining.clone(), node.clone());
+        runtime.spawn(
+            agents.serve(tasks, draining, move |request, peer| front.clone().serve(request, peer)),
+        );
+        let policy_version = node.gateway.policies.load().version().to_string();
+        let origin = &node.gateway.trace.verifier().origin;
+        tracing::info!(%listen, %admin_listen, policy_version, origin, "listening");
+        drop(inside);
+        Ok(Self { listen, runtime, node })
+    }
+
+    /// Stops accepting and lets calls finish, until the drain timeout or `hurry`. A call that is
+    /// cut off gets the outcome `unknown`.
+    pub fn stop(self, hurry: impl Future<Output = ()>) {
+        let Self { runtime, node, .. } = self;
+        tracing::info!("draining");
+        node.draining.cancel();
+        node.tasks.close();
+        runtime.block_on(async {
+            tokio::select! {
+                () = node.tasks.wait() => {}
+                () = hurry => {}
+                () = tokio::time::sleep(node.config.http.drain_timeout) => tracing::warn!("the drain timed out"),
+            }
+        });
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        node.store.close();
+        node.gateway.trace.close();
+        if let Some(spans) = &node.gateway.telemetry.spans {
+            spans.close();
+        }
+        tracing::info!("stopped");
+    }
+}
+
+impl Node {
+    fn open(
+        config: Arc<Config>,
+        data: DataFolder,
+        identity: Identity,
+        policies: PolicySet,
+    ) -> Result<Self, Problem> {
+        let scanner = Scanner::new().map_err(|error| Problem::error(error.to_string()))?;
+        let telemetry = Telemetry::start(&config.telemetry)?;
+        let (store, recovery) = Embedded::open(&data, config.trace)?;
+        let trace = Trace::open(&data, config.trace, recovery.cited)?;
+        if recovery.torn > 0 {
+            trace.torn_tail_cut("journal", recovery.torn);
+        }
+        data.finish_setup()?;
+        let (policies, keys, store) =
+            (ArcSwap::from_pointee(policies), data.keys.clone(), Arc::new(store));
+        let gateway = Arc::new(Gateway { policies, scanner, keys, trace, telemetry });
+        Ok(Self {
+            front: Front::new(
+                config.clone(),
+                gateway.clone(),
+                identity,
+                Memory::new(store.clone()),
+            )?,
+            calls: Arc::new(Semaphore::new(config.http.max_connections)),
+            tasks: TaskTracker::new(),
+            draining: CancellationToken::new(),
+            config,
+            data,
+            gateway,
+            store,
+        })
+    }
+
+    /// Runs a call as a task of its own, so that it reaches its outcome if the client hangs up.
+    async fn serve(
+        self: Arc<Self>,
+        request: listener::Request,
+        peer: SocketAddr,
+    ) -> listener::Response {
+        let permit = self.calls.clone().acquire_owned().await;
+        let call = self.tasks.clone().spawn(async move {
+            let _permit = permit;
+            self.front.serve(request, peer.ip()).await
+        });
+        call.await.unwrap_or_else(|_| {
+            let refusal =
+                Refusal::new(Code::Internal, "the gateway failed").executed(Executed::Unknown);
+            problem(&refusal, Decision::Deny, None)
+        })
+    }
+}

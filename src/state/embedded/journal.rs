@@ -1,0 +1,154 @@
+//! The journal's format: one encrypted change a line.
+//!
+//! A segment opens with a random salt, from which its key is derived. A change is sealed together
+//! with its position, so it cannot be moved. A batch's commit line holds the newest trace record
+//! that the journal cites.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::Recovery;
+use super::index::Pointer;
+use crate::clock::Time;
+use crate::keys::{self, Cipher, Keys};
+use crate::segment::{self, Batch, Folder, Position, Reader};
+use crate::state::Revision;
+
+#[derive(Debug)]
+pub(super) struct Journal {
+    pub folder: Folder,
+    keys: Arc<Keys>,
+    ciphers: Mutex<HashMap<u64, Arc<Cipher>>>,
+}
+
+/// The first line of a change's plaintext. Its value follows.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Label {
+    pub key: String,
+    /// Absent when the change deletes the entry.
+    pub revision: Option<Revision>,
+    pub expires: Option<Time>,
+    /// The id of the decision that let the change through.
+    pub record: String,
+}
+
+impl Label {
+    pub fn pointer(&self, at: Position, length: usize) -> Option<Pointer> {
+        Some(Pointer { at, length: length as u64, revision: self.revision?, expires: self.expires })
+    }
+}
+
+impl Journal {
+    pub fn new(folder: Folder, keys: Arc<Keys>) -> Self {
+        Self { folder, keys, ciphers: Mutex::default() }
+    }
+
+    /// The first batch of a new segment.
+    pub fn header(&self, segment: u64, cited: Option<u64>) -> io::Result<Vec<u8>> {
+        self.ciphers.lock().unwrap_or_else(PoisonError::into_inner).remove(&segment);
+        let (mut batch, salt) = (Vec::new(), hex::encode(keys::random::<32>()?));
+        segment::push_line(&mut batch, format!("{} {salt}", keys::DATA).as_bytes());
+        Self::push_commit(&mut batch, cited);
+        Ok(batch)
+    }
+
+    pub fn push_commit(batch: &mut Vec<u8>, cited: Option<u64>) {
+        segment::push_commit(batch, &cited.map_or("-".into(), |seq| seq.to_string()));
+    }
+
+    /// Adds a change to a batch that will be written at `end`.
+    pub fn push(
+        &self,
+        batch: &mut Vec<u8>,
+        end: Position,
+        label: &Label,
+        value: &[u8],
+    ) -> io::Result<Option<Pointer>> {
+        let at = Position { offset: end.offset + (batch.len() + segment::TAG_WIDTH) as u64, ..end };
+        let plaintext = [&serde_json::to_vec(label)?, &b"\n"[..], value].concat();
+        let line = BASE64_STANDARD.encode(self.cipher(at.segment)?.seal(&context(at), plaintext)?);
+        segment::push_line(batch, line.as_bytes());
+        Ok(label.pointer(at, line.len()))
+    }
+
+    pub fn value(&self, key: &str, pointer: Pointer) -> io::Result<Bytes> {
+        let mut line = vec![0; pointer.length as usize];
+        File::open(self.folder.file(pointer.at.segment))?
+            .read_exact_at(&mut line, pointer.at.offset)?;
+        let (label, value) = self.open(pointer.at, &line)?;
+        (label.key == key).then_some(value).ok_or_else(|| self.damaged(pointer.at))
+    }
+
+    /// Reads every batch of a segment, and gives where they end.
+    pub fn read(
+        &self,
+        segment: u64,
+        mut visit: impl FnMut(&Batch) -> io::Result<()>,
+    ) -> io::Result<(Position, Recovery)> {
+        let (mut reader, mut batch) = self.start(segment)?;
+        let mut cited = batch.commit().parse().ok();
+        while reader.next(&mut batch).map_err(io::Error::other)? {
+            cited = batch.commit().parse().ok();
+            visit(&batch)?;
+        }
+        Ok((reader.end(), Recovery { torn: reader.torn(), cited }))
+    }
+
+    pub fn open(&self, at: Position, line: &[u8]) -> io::Result<(Label, Bytes)> {
+        let cipher = self.cipher(at.segment)?;
+        let open = || {
+            let plaintext =
+                Bytes::from(cipher.open(&context(at), BASE64_STANDARD.decode(line).ok()?)?);
+            let end = memchr::memchr(b'\n', &plaintext)?;
+            Some((serde_json::from_slice(plaintext.get(..end)?).ok()?, plaintext.slice(end + 1..)))
+        };
+        open().ok_or_else(|| self.damaged(at))
+    }
+
+    /// A reader that stands after the segment's header, and that header.
+    fn start(&self, segment: u64) -> io::Result<(Reader, Batch)> {
+        let mut batch = Batch::default();
+        let mut reader =
+            Reader::open(&self.folder, segment, self.folder.mark()?).map_err(io::Error::other)?;
+        match reader.next(&mut batch).map_err(io::Error::other)? {
+            true => Ok((reader, batch)),
+            false => Err(self.damaged(reader.end())),
+        }
+    }
+
+    fn cipher(&self, segment: u64) -> io::Result<Arc<Cipher>> {
+        let ciphers = || self.ciphers.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(cipher) = ciphers().get(&segment) {
+            return Ok(cipher.clone());
+        }
+        let (_, header) = self.start(segment)?;
+        let derive = || {
+            let salt = header
+                .entries()
+                .next()?
+                .payload
+                .strip_prefix(format!("{} ", keys::DATA).as_bytes())?;
+            self.keys.cipher(&hex::decode(salt).ok()?)
+        };
+        let cipher =
+            Arc::new(derive().ok_or_else(|| self.damaged(Position { segment, offset: 0 }))?);
+        ciphers().insert(segment, cipher.clone());
+        Ok(cipher)
+    }
+
+    fn damaged(&self, at: Position) -> io::Error {
+        let file = self.folder.file(at.segment);
+        io::Error::other(format!("{} at byte {} cannot be decrypted", file.display(), at.offset))
+    }
+}
+
+fn context(at: Position) -> Vec<u8> {
+    [at.segment.to_be_bytes(), at.offset.to_be_bytes()].concat()
+}

@@ -1,0 +1,171 @@
+//! The built-in store. An encrypted journal is the truth, and an index says where in it each
+//! entry is.
+
+mod index;
+mod journal;
+mod writer;
+
+use std::io;
+use std::sync::{Arc, PoisonError, RwLock, mpsc};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::oneshot;
+
+use super::{Change, Entry, Error, Store};
+use crate::clock::Time;
+use crate::config;
+use crate::keys::DataFolder;
+use crate::source::Problem;
+use crate::trace::Receipt;
+use index::{Index, Pointer};
+use journal::Journal;
+use writer::{Commit, Job, Writer};
+
+const QUEUE: usize = 4096;
+
+#[derive(Debug)]
+pub struct Embedded {
+    view: Arc<View>,
+    jobs: mpsc::SyncSender<Job>,
+    timeout: Duration,
+}
+
+/// What readers and the writer share.
+#[derive(Debug)]
+struct View {
+    journal: Journal,
+    /// `None` after it has failed, until the writer has rebuilt it.
+    index: RwLock<Option<Index>>,
+}
+
+/// What opening the journal found.
+#[derive(Debug)]
+pub struct Recovery {
+    /// The length of the torn tail that was cut.
+    pub torn: usize,
+    /// The newest trace record that the journal cites.
+    pub cited: Option<u64>,
+}
+
+impl Embedded {
+    pub fn open(data: &DataFolder, settings: config::Trace) -> Result<(Self, Recovery), Problem> {
+        let failed = |error: io::Error| {
+            Problem::error(format!("cannot open the journal: {error}"))
+                .help("the journal was not changed; if it is damaged, restore the data folder")
+        };
+        let journal = Journal::new(data.layout.journal(), data.keys.clone());
+        let view = Arc::new(View { journal, index: RwLock::new(None) });
+        let (writer, recovery) = Writer::open(view.clone(), data, settings).map_err(failed)?;
+        let (jobs, queue) = mpsc::sync_channel(QUEUE);
+        let thread = std::thread::Builder::new().name("journal".into());
+        thread.spawn(move || writer.run(&queue)).map_err(failed)?;
+        Ok((Self { view, jobs, timeout: settings.timeout }, recovery))
+    }
+
+    /// Writes what is waiting and stops the writer. On a disk that hangs it gives up.
+    pub fn close(&self) {
+        let (done, closed) = mpsc::channel();
+        if self.jobs.try_send(Job::Close(done)).is_ok() {
+            let _ = closed.recv_timeout(self.timeout);
+        }
+    }
+
+    async fn submit<T>(&self, job: impl FnOnce(writer::Answer<T>) -> Job) -> Result<T, Error> {
+        let (answer, answered) = oneshot::channel();
+        self.jobs.try_send(job(answer)).map_err(|_| Error::Unavailable)?;
+        let answered = tokio::time::timeout(self.timeout, answered).await;
+        answered.ok().and_then(Result::ok).unwrap_or(Err(Error::Unsure))
+    }
+
+    /// Runs a read off the async threads. If it fails, it is tried once more on a rebuilt index.
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl Fn(&View) -> io::Result<T> + Send + Sync + 'static,
+    ) -> Result<T, Error> {
+        let read = Arc::new(read);
+        let attempt = async || {
+            let (view, read) = (self.view.clone(), read.clone());
+            let task = tokio::task::spawn_blocking(move || read(&view));
+            tokio::time::timeout(self.timeout, task)
+                .await
+                .ok()
+                .and_then(Result::ok)
+                .ok_or(Error::Unavailable)
+        };
+        if let Ok(value) = attempt().await? {
+            return Ok(value);
+        }
+        self.submit(Job::Repair).await.map_err(|_| Error::Unavailable)?;
+        attempt().await?.map_err(|error| {
+            tracing::error!(%error, "cannot read from the store");
+            Error::Unavailable
+        })
+    }
+}
+
+impl View {
+    /// Runs `look` while no commit can change the index. An error marks the index as failed.
+    fn with_index<T>(&self, look: impl FnOnce(&Index) -> io::Result<T>) -> io::Result<T> {
+        let index = self.index.read().unwrap_or_else(PoisonError::into_inner);
+        let result = look(index.as_ref().ok_or_else(|| io::Error::other("the index has failed"))?);
+        drop(index);
+        result.inspect_err(|error| self.discard_index(error))
+    }
+
+    fn discard_index(&self, error: &io::Error) {
+        tracing::warn!(%error, "the index failed and will be rebuilt");
+        self.index.write().unwrap_or_else(PoisonError::into_inner).take();
+    }
+
+    fn entry(&self, key: &str, pointer: Pointer) -> io::Result<Entry> {
+        let value = self.journal.value(key, pointer)?;
+        Ok(Entry { value, revision: pointer.revision, expires: pointer.expires })
+    }
+}
+
+#[async_trait]
+impl Store for Embedded {
+    async fn get_many(&self, keys: Vec<String>, now: Time) -> Result<Vec<Option<Entry>>, Error> {
+        self.read(move |view| {
+            let pointers: Vec<_> =
+                view.with_index(|index| keys.iter().map(|key| index.get(key, now)).collect())?;
+            keys.iter()
+                .zip(pointers)
+                .map(|(key, found)| found.map(|at| view.entry(key, at)).transpose())
+                .collect()
+        })
+        .await
+    }
+
+    async fn scan(
+        &self,
+        prefix: String,
+        after: String,
+        limit: usize,
+        now: Time,
+    ) -> Result<Vec<(String, Entry)>, Error> {
+        self.read(move |view| {
+            let pointers = view.with_index(|index| index.scan(&prefix, &after, limit, now))?;
+            pointers
+                .into_iter()
+                .map(|(key, at)| view.entry(&key, at).map(|entry| (key, entry)))
+                .collect()
+        })
+        .await
+    }
+
+    async fn commit(
+        &self,
+        changes: Vec<Change>,
+        receipt: &Receipt,
+        now: Time,
+    ) -> Result<(), Error> {
+        let (seq, record) = (receipt.seq(), receipt.id().to_owned());
+        self.submit(|answer| Job::Commit(Commit { changes, seq, record, now }, answer)).await
+    }
+
+    async fn purge(&self, now: Time) -> Result<usize, Error> {
+        self.submit(|answer| Job::Purge(now, answer)).await
+    }
+}

@@ -1,0 +1,189 @@
+//! Prometheus metrics. Every label's value is a name from the config or a fixed word.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use prometheus_client::encoding::{EncodeLabelSet, text};
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::Registry;
+use smol_str::SmolStr;
+
+use crate::call::Name;
+use crate::trace::{DecisionRecord, Outcome, Trace};
+
+type One = [(&'static str, &'static str); 1];
+
+#[derive(Debug)]
+pub struct Metrics {
+    decisions: Family<DecisionLabels, Counter>,
+    outcomes: Family<OutcomeLabels, Counter>,
+    findings: Family<One, Counter>,
+    reloads: Family<One, Counter>,
+    decision_seconds: Histogram,
+    call_seconds: Histogram,
+    pub policy_stale: Gauge,
+    pub trace_damaged: Gauge,
+    pub(super) spans_exported: Counter,
+    pub(super) spans_dropped: Counter,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct DecisionLabels {
+    agent: Text,
+    action: Text,
+    decision: &'static str,
+    enforced: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct OutcomeLabels {
+    action: Text,
+    outcome: &'static str,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Text(SmolStr);
+
+impl prometheus_client::encoding::EncodeLabelValue for Text {
+    fn encode(
+        &self,
+        encoder: &mut prometheus_client::encoding::LabelValueEncoder<'_>,
+    ) -> std::fmt::Result {
+        self.0.as_str().encode(encoder)
+    }
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let seconds = || {
+            Histogram::new([
+                1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0,
+            ])
+        };
+        let metrics = Self {
+            decisions: Family::default(),
+            outcomes: Family::default(),
+            findings: Family::default(),
+            reloads: Family::default(),
+            decision_seconds: seconds(),
+            call_seconds: seconds(),
+            policy_stale: Gauge::default(),
+            trace_damaged: Gauge::default(),
+            spans_exported: Counter::default(),
+            spans_dropped: Counter::default(),
+        };
+        // A series that starts at zero lets an alert see its first rise.
+        for result in ["loaded", "rejected"] {
+            metrics.reloads.get_or_create(&[("result", result)]).inc_by(0);
+        }
+        metrics
+    }
+
+    /// `latency` is from a request's arrival until its record was on disk.
+    pub fn decided(&self, record: &DecisionRecord, latency: Option<Duration>) {
+        let labels = DecisionLabels {
+            agent: Text(record.agent_id.as_deref().unwrap_or_default().into()),
+            action: Text((*record.action).into()),
+            decision: record.verdict.decision.name(),
+            enforced: record.enforced,
+        };
+        self.decisions.get_or_create(&labels).inc();
+        for kind in &record.dlp {
+            self.findings.get_or_create(&[("kind", kind.0)]).inc();
+        }
+        if let Some(latency) = latency {
+            self.decision_seconds.observe(latency.as_secs_f64());
+        }
+    }
+
+    pub fn finished(&self, action: &str, outcome: Outcome, duration: Duration) {
+        self.outcomes
+            .get_or_create(&OutcomeLabels { action: Text(action.into()), outcome: outcome.name() })
+            .inc();
+        self.call_seconds.observe(duration.as_secs_f64());
+    }
+
+    pub fn reloaded(&self, accepted: bool) {
+        self.reloads
+            .get_or_create(&[("result", if accepted { "loaded" } else { "rejected" })])
+            .inc();
+        self.policy_stale.set(i64::from(!accepted));
+    }
+
+    /// The metrics in the OpenMetrics text format.
+    pub fn render(&self, trace: &Trace, policy_version: &Name, in_flight: usize) -> String {
+        let (mut all, counters) = (Registry::with_prefix("aegis"), trace.counters());
+        let count = |counter: &AtomicU64| ConstCounter::new(counter.load(Relaxed));
+        all.register("decisions", "Decisions recorded", self.decisions.clone());
+        all.register(
+            "outcomes",
+            "Calls that were let through, by how they ended",
+            self.outcomes.clone(),
+        );
+        all.register("dlp_findings", "Decisions in which a kind was found", self.findings.clone());
+        all.register(
+            "decision_seconds",
+            "From arrival until the record is on disk",
+            self.decision_seconds.clone(),
+        );
+        all.register("call_seconds", "From arrival until the outcome", self.call_seconds.clone());
+        all.register("in_flight_bytes", "Bodies held in memory", ConstGauge::new(in_flight as i64));
+        all.register(
+            "policy",
+            "The policy set in force",
+            Info::new([("version", policy_version.to_string())]),
+        );
+        all.register("policy_reloads", "Edits of the policy folder", self.reloads.clone());
+        all.register(
+            "policy_stale",
+            "1 while the policy folder holds a rejected edit",
+            self.policy_stale.clone(),
+        );
+        all.register(
+            "trace_writable",
+            "1 while records can be written",
+            ConstGauge::new(i64::from(trace.is_writable())),
+        );
+        all.register(
+            "trace_damaged",
+            "1 if the check after start found damage",
+            self.trace_damaged.clone(),
+        );
+        all.register("trace_records", "Records in the trace", count(&counters.records));
+        all.register("trace_commits", "Batches signed and synced", count(&counters.commits));
+        let seconds = ConstCounter::new(counters.commit_micros.load(Relaxed) as f64 / 1e6);
+        all.register("trace_commit_seconds", "Time spent on those batches", seconds);
+        all.register(
+            "trace_failures",
+            "Attempts to write the trace that failed",
+            count(&counters.failures),
+        );
+        all.register(
+            "trace_refused_calls",
+            "Calls refused because they could not be recorded",
+            count(&counters.refused),
+        );
+        all.register(
+            "trace_dropped_records",
+            "Records lost to a full queue, of which no call depended on any",
+            count(&counters.dropped),
+        );
+        all.register(
+            "spans_exported",
+            "Spans that the collector took",
+            self.spans_exported.clone(),
+        );
+        all.register(
+            "spans_dropped",
+            "Spans lost to a full queue or a failed export",
+            self.spans_dropped.clone(),
+        );
+        let mut out = String::new();
+        let _ = text::encode(&mut out, &all);
+        out
+    }
+}

@@ -1,0 +1,51 @@
+//! Spans, metrics and logs. All of it is drawn from trace records, which hold no content.
+
+mod link;
+mod metrics;
+mod otlp;
+mod spans;
+
+use std::sync::Arc;
+
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+pub use link::Link;
+pub use metrics::Metrics;
+pub use spans::{Span, Spans};
+
+use crate::config::{self, LogLevel};
+use crate::source::Problem;
+
+#[derive(Debug)]
+pub struct Telemetry {
+    pub metrics: Arc<Metrics>,
+    /// `None` when no collector is configured.
+    pub spans: Option<Spans>,
+}
+
+impl Telemetry {
+    pub fn start(config: &config::Telemetry) -> Result<Self, Problem> {
+        let metrics = Arc::new(Metrics::new());
+        let settings = otlp::Settings::resolve(config)?;
+        let spans = settings.map(|settings| Spans::start(settings, metrics.clone())).transpose()?;
+        Ok(Self { metrics, spans })
+    }
+}
+
+/// Writes this crate's events to standard error, as one JSON object a line. Libraries' events are
+/// left out: they can quote a URL or a header.
+pub fn start_logs(level: LogLevel) {
+    let level = match level {
+        LogLevel::Error => Level::ERROR,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Debug => Level::DEBUG,
+    };
+    let format = tracing_subscriber::fmt::layer().json().flatten_event(true).with_target(false);
+    let _ = tracing_subscriber::registry()
+        .with(format.log_internal_errors(false).with_writer(std::io::stderr))
+        .with(Targets::new().with_target(env!("CARGO_CRATE_NAME"), level))
+        .try_init();
+}

@@ -1,0 +1,151 @@
+//! The trace as the writer holds it: the tree, the newest segment and the batch in hand.
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use super::merkle::Frontier;
+use super::note::{Checkpoint, Verifier};
+use super::queue::{Effect, Entry};
+use super::read::{Fault, Header, Stored};
+use super::record::Summary;
+use crate::keys::{self, DataFolder, Keys};
+use crate::segment::{self, Appender};
+use crate::source::Problem;
+
+/// Room for a commit line.
+const COMMIT: usize = 256;
+
+#[derive(Debug)]
+pub(super) struct Log {
+    keys: Arc<Keys>,
+    verifier: Verifier,
+    appender: Appender,
+    segment_size: u64,
+    tree: Frontier,
+    checkpoint: Checkpoint,
+    /// The calls that were let through and have no outcome yet.
+    open: BTreeSet<u64>,
+    /// A batch that is signed and not known to be on disk.
+    sealed: Vec<u8>,
+}
+
+impl Log {
+    /// Checks the newest segment and continues it. Also gives the length of the torn tail it cut.
+    pub fn open(
+        data: &DataFolder,
+        segment_size: u64,
+        cited: Option<u64>,
+    ) -> Result<(Self, usize), Problem> {
+        let (folder, keys) = (data.layout.trace(), data.keys.clone());
+        let failed = |error: io::Error| {
+            Problem::error(format!("cannot open the trace in {}: {error}", folder.path.display()))
+        };
+        let damaged = |fault: Fault| {
+            Problem::error(format!("the trace is damaged: {fault}")).help(
+                "nothing was changed; restore the data folder, or move it aside to start a new log",
+            )
+        };
+        if data.is_new && folder.segments().map_err(failed)?.is_empty() {
+            // Each log has its own origin, so a node that lost its disk never contradicts itself.
+            let origin = format!("aegis/{}", hex::encode(keys::random::<8>().map_err(failed)?));
+            let (tree, open) = (Frontier::default(), BTreeSet::new());
+            let checkpoint = Checkpoint::sign(&origin, &tree, &keys.signing);
+            let first = Header::batch(&origin, &tree, &open, &checkpoint);
+            Appender::create(folder.clone(), 0, &first).map_err(failed)?;
+        }
+        let stored = Stored::open(folder.clone()).map_err(damaged)?;
+        let verifier = Verifier::of(stored.origin(), &keys.signing);
+        let mut walk = stored.walk_newest().map_err(damaged)?;
+        let mut open = walk.open_at_start();
+        while walk.advance().map_err(damaged)? {
+            for summary in walk.records().filter_map(|r| serde_json::from_slice(r.bytes).ok()) {
+                match summary {
+                    Summary { admitted: true, seq, .. } => open.insert(seq),
+                    Summary { call: Some(call), kind, .. } if kind == "outcome" => {
+                        open.remove(&call)
+                    }
+                    _ => false,
+                };
+            }
+        }
+        walk.check_signature(&verifier).map_err(damaged)?;
+        if cited >= Some(walk.tree().size()) {
+            let cause = "it is missing, and the journal cites it or a later one".into();
+            return Err(damaged(Fault::Record { seq: walk.tree().size(), cause }));
+        }
+        let appender = Appender::resume(folder.clone(), walk.end()).map_err(failed)?;
+        let (tree, checkpoint) = (walk.tree().clone(), walk.checkpoint().clone());
+        let sealed = Vec::new();
+        let log = Self { keys, verifier, appender, segment_size, tree, checkpoint, open, sealed };
+        Ok((log, walk.torn()))
+    }
+
+    pub fn verifier(&self) -> &Verifier {
+        &self.verifier
+    }
+
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
+    pub fn open_calls(&self) -> impl Iterator<Item = u64> {
+        self.open.iter().copied()
+    }
+
+    /// Makes room for a batch before it is signed, so that a full disk signs nothing.
+    pub fn reserve(&mut self, bytes: usize) -> io::Result<()> {
+        let end = self.appender.end();
+        if end.offset >= self.segment_size && self.tree.size() > end.segment {
+            let first =
+                Header::batch(&self.verifier.origin, &self.tree, &self.open, &self.checkpoint);
+            self.appender.roll(self.tree.size(), &first)?;
+        }
+        self.appender.reserve(bytes + COMMIT)
+    }
+
+    /// Numbers, hashes and signs the entries as the next batch, and gives the `seq` of each.
+    pub fn seal(&mut self, entries: &[Entry]) -> Vec<u64> {
+        let (mut seqs, mut line) = (Vec::with_capacity(entries.len()), Vec::new());
+        for Entry { record, effect, .. } in entries {
+            let seq = self.tree.size();
+            let continuations = record.continuations.iter().map(|body| ("continuation", body));
+            for (kind, body) in [(record.kind, &record.body)].into_iter().chain(continuations) {
+                line.clear();
+                let _ = write!(line, r#"{{"v":1,"seq":{},"kind":"{kind}","#, self.tree.size());
+                if self.tree.size() > seq {
+                    let _ = write!(line, r#""continues":{seq},"#);
+                }
+                line.extend_from_slice(body.get(1..).unwrap_or_default());
+                self.tree.push(segment::push_line(&mut self.sealed, &line));
+            }
+            match effect {
+                Effect::Opens => self.open.insert(seq),
+                Effect::Closes(call) => self.open.remove(call),
+                Effect::None => false,
+            };
+            seqs.push(seq);
+        }
+        if !entries.is_empty() {
+            self.checkpoint =
+                Checkpoint::sign(&self.verifier.origin, &self.tree, &self.keys.signing);
+            segment::push_commit(&mut self.sealed, &self.checkpoint.to_line());
+        }
+        seqs
+    }
+
+    /// Writes and syncs the batch in hand, if there is one.
+    pub fn flush(&mut self) -> io::Result<()> {
+        if !self.sealed.is_empty() {
+            self.appender.append(&self.sealed)?;
+            self.sealed.clear();
+            self.sealed.shrink_to(1 << 20);
+        }
+        Ok(())
+    }
+
+    pub fn close(&mut self) -> io::Result<()> {
+        self.flush()?;
+        self.appender.close()
+    }
+}

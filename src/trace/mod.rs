@@ -1,0 +1,182 @@
+//! The signed, append-only record of every decision and outcome.
+//!
+//! [`Trace`] is the handle that calls write through. One thread commits whatever is waiting, with
+//! one signature and one sync a batch, and only that thread can make a [`Receipt`].
+
+mod log;
+mod merkle;
+mod note;
+mod proof;
+mod queue;
+mod read;
+mod record;
+mod tiles;
+mod writer;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use serde::Serialize;
+use tokio::sync::oneshot;
+
+pub use note::{Checkpoint, Verifier};
+pub use proof::Proof;
+pub use read::{Fault, Stored};
+pub use record::{DecisionRecord, Event, Outcome, OutcomeRecord, Summary, Version, Versions};
+pub use tiles::{export, verify_export};
+pub use writer::Receipt;
+
+use crate::call::{Code, Executed, Refusal};
+use crate::clock::Time;
+use crate::config;
+use crate::keys::DataFolder;
+use crate::source::Problem;
+use queue::{Effect, Entry, Queue};
+use record::Encoded;
+
+#[derive(Debug)]
+pub struct Trace {
+    shared: Arc<Shared>,
+    timeout: Duration,
+    writer: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// What the handle and the writer both see.
+#[derive(Debug)]
+struct Shared {
+    verifier: Verifier,
+    queue: Queue,
+    latest: Mutex<Checkpoint>,
+    counters: Counters,
+}
+
+#[derive(Debug, Default)]
+pub struct Counters {
+    pub records: AtomicU64,
+    pub commits: AtomicU64,
+    pub commit_micros: AtomicU64,
+    pub failures: AtomicU64,
+    pub refused: AtomicU64,
+    /// Records that no call waited for, and that did not fit the queue.
+    pub dropped: AtomicU64,
+}
+
+impl Trace {
+    /// Recovers the trace of a data folder and starts its writer. `cited` is the newest record
+    /// that the journal cites, which was therefore acknowledged.
+    pub fn open(
+        folder: &DataFolder,
+        settings: config::Trace,
+        cited: Option<u64>,
+    ) -> Result<Self, Problem> {
+        let (log, torn) = log::Log::open(folder, settings.segment_size as u64, cited)?;
+        let shared = Arc::new(Shared {
+            verifier: log.verifier().clone(),
+            queue: Queue::default(),
+            latest: Mutex::new(log.checkpoint().clone()),
+            counters: Counters::default(),
+        });
+        shared.counters.records.store(log.checkpoint().size, Ordering::Relaxed);
+        let trace = Self { shared: shared.clone(), timeout: settings.timeout, writer: None.into() };
+        if torn > 0 {
+            trace.torn_tail_cut("trace", torn);
+        }
+        for call in log.open_calls() {
+            trace.outcome(&OutcomeRecord::new(call, Outcome::Unknown, Executed::Unknown));
+        }
+        let thread = std::thread::Builder::new().name("trace".into());
+        let writer = (thread.spawn(move || writer::run(log, &shared)))
+            .map_err(|error| Problem::error(format!("cannot start the trace writer: {error}")))?;
+        Ok(Self { writer: Some(writer).into(), ..trace })
+    }
+
+    /// Returns once the record is on disk under a signed checkpoint.
+    pub async fn commit(&self, record: &DecisionRecord) -> Result<Receipt, Refusal> {
+        let unavailable = || {
+            self.shared.counters.refused.fetch_add(1, Ordering::Relaxed);
+            Refusal::new(Code::TraceUnavailable, "the trace cannot be written, so nothing was done")
+        };
+        let (waiter, mut receipt) = oneshot::channel();
+        let effect = if record.admitted { Effect::Opens } else { Effect::None };
+        let record = Encoded::new("decision", record).map_err(|_| unavailable())?;
+        let queue = &self.shared.queue;
+        if queue.is_stuck(self.timeout)
+            || !queue.push(Entry { record, effect, waiter: Some(waiter) })
+        {
+            return Err(unavailable());
+        }
+        // Let every other call that is ready queue its record first, so that they share the sync.
+        tokio::task::yield_now().await;
+        queue.hurry();
+        match tokio::time::timeout(self.timeout, &mut receipt).await {
+            Ok(answer) => answer.map_err(|_| unavailable()),
+            Err(_) => {
+                // Once this is closed, the writer knows that the call was not sent.
+                receipt.close();
+                receipt.try_recv().map_err(|_| unavailable())
+            }
+        }
+    }
+
+    /// Records a decision that nothing waits for.
+    pub fn append(&self, record: &DecisionRecord) {
+        self.shared.enqueue("decision", record, Effect::None);
+    }
+
+    pub fn outcome(&self, record: &OutcomeRecord) {
+        self.shared.enqueue("outcome", record, Effect::Closes(record.call));
+    }
+
+    pub fn event(&self, event: Event) {
+        #[derive(Serialize)]
+        struct Timed {
+            time: Time,
+            #[serde(flatten)]
+            event: Event,
+        }
+        self.shared.enqueue("event", &Timed { time: Time::now(), event }, Effect::None);
+    }
+
+    pub fn torn_tail_cut(&self, log: &'static str, bytes: usize) {
+        tracing::warn!(log, bytes, "cut an unfinished write that was never acknowledged");
+        self.event(Event::TornTailCut { log, bytes });
+    }
+
+    pub fn verifier(&self) -> &Verifier {
+        &self.shared.verifier
+    }
+
+    /// The newest checkpoint that is on disk, as a signed note.
+    pub fn checkpoint(&self) -> String {
+        self.shared.verifier.note(&queue::lock(&self.shared.latest))
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.shared.counters
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.shared.queue.is_healthy() && !self.shared.queue.is_stuck(self.timeout)
+    }
+
+    /// Writes what is waiting and stops the writer. On a disk that hangs it gives up.
+    pub fn close(&self) {
+        self.shared.queue.close();
+        if self.shared.queue.wait_until_stopped(self.timeout)
+            && let Some(writer) = queue::lock(&self.writer).take()
+        {
+            let _ = writer.join();
+        }
+    }
+}
+
+impl Shared {
+    fn enqueue(&self, kind: &'static str, record: &impl Serialize, effect: Effect) {
+        let entry = Encoded::new(kind, record).map(|record| Entry { record, effect, waiter: None });
+        if !entry.is_ok_and(|entry| self.queue.push(entry)) {
+            self.counters.dropped.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! A trace as static files, in the layout of C2SP `tlog-tiles`.
+
+use std::fs;
+use std::path::Path;
+
+use super::merkle::{Frontier, Hash, node_hash};
+use super::note::{Checkpoint, Verifier};
+use super::read::{Fault, Stored, check_prefix};
+use crate::segment::leaf_hash;
+
+const WIDTH: usize = 256;
+
+/// Writes the trace below `folder`, and gives the number of records. The checkpoint is written
+/// last, so an export that was cut short does not pass for a whole one.
+pub fn export(stored: &Stored, verifier: &Verifier, folder: &Path) -> Result<u64, Fault> {
+    let mut write = |name: String, content: &[u8]| {
+        let path = folder.join(name);
+        let written = path
+            .parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| fs::write(&path, content));
+        written.map_err(|error| Fault::Other(format!("cannot write {}: {error}", path.display())))
+    };
+    let (mut walk, mut tiler, mut bundle) = (stored.walk()?, Tiler::default(), Vec::new());
+    while walk.advance()? {
+        for record in walk.records() {
+            let length = u16::try_from(record.bytes.len())
+                .map_err(|_| Fault::among(record.seq, record.seq, "it is too long for a tile"))?;
+            bundle.extend(length.to_be_bytes().iter().chain(record.bytes));
+            if (record.seq + 1) % WIDTH as u64 == 0 {
+                write(tile_name("entries", record.seq / WIDTH as u64, WIDTH), &bundle)?;
+                bundle.clear();
+            }
+            tiler.push(record.hash, &mut write)?;
+        }
+    }
+    let size = walk.checkpoint().size;
+    if !bundle.is_empty() {
+        write(tile_name("entries", size / WIDTH as u64, size as usize % WIDTH), &bundle)?;
+    }
+    tiler.finish(&mut write)?;
+    write("checkpoint".into(), walk.publish(verifier)?.as_bytes())?;
+    Ok(size)
+}
+
+/// Checks an export's records and hash tiles against its checkpoint, and gives that.
+pub fn verify_export(
+    folder: &Path,
+    verifier: &Verifier,
+    earlier: Option<&Checkpoint>,
+) -> Result<Checkpoint, Fault> {
+    let read = |name: &str| fs::read(folder.join(name)).map_err(|error| format!("{name}: {error}"));
+    let note = read("checkpoint").map_err(Fault::Other)?;
+    let checkpoint = (verifier.open(&String::from_utf8_lossy(&note)))
+        .map_err(|error| Fault::Other(format!("the export's checkpoint is bad: {error}")))?;
+    let mut compare = |name: String, computed: &[u8]| match read(&name).map_err(Fault::Other)? {
+        stored if stored == computed => Ok(()),
+        _ => Err(Fault::Other(format!("{name} does not match the records below it"))),
+    };
+    let (mut tiler, mut prefix) = (Tiler::default(), Frontier::default());
+    for first in (0..checkpoint.size).step_by(WIDTH) {
+        let (index, width) = (first / WIDTH as u64, (checkpoint.size - first).min(WIDTH as u64));
+        let [bundle, hashes] =
+            ["entries", "0"].map(|level| read(&tile_name(level, index, width as usize)));
+        let lost = |cause| Fault::among(first, first, cause);
+        let (bundle, hashes) = (bundle.map_err(lost)?, hashes.map_err(lost)?);
+        let (mut rest, mut hashes) = (bundle.as_slice(), hashes.chunks(32));
+        for seq in first..first + width {
+            let leaf = next_entry(&mut rest).map(leaf_hash);
+            let leaf = (leaf.filter(|leaf| hashes.next() == Some(leaf)))
+                .ok_or_else(|| Fault::among(seq, seq, "it does not match its hash in the tree"))?;
+            tiler.push(leaf, &mut compare)?;
+            if earlier.is_some_and(|earlier| seq < earlier.size) {
+                prefix.push(leaf);
+            }
+        }
+        if !rest.is_empty() {
+            return Err(Fault::among(
+                first + width,
+                0,
+                "its bundle holds bytes that nothing signs",
+            ));
+        }
+    }
+    tiler.finish(&mut compare)?;
+    if tiler.tree.root() != checkpoint.root {
+        return Err(Fault::among(
+            0,
+            checkpoint.size,
+            "the records do not match the signed checkpoint",
+        ));
+    }
+    earlier.map_or(Ok(()), |earlier| check_prefix(&prefix, earlier))?;
+    Ok(checkpoint)
+}
+
+fn next_entry<'a>(bundle: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let (length, rest) = bundle.split_first_chunk()?;
+    let (entry, rest) = rest.split_at_checked(usize::from(u16::from_be_bytes(*length)))?;
+    *bundle = rest;
+    Some(entry)
+}
+
+type Sink<'a> = &'a mut dyn FnMut(String, &[u8]) -> Result<(), Fault>;
+
+/// Turns a run of leaves into hash tiles. Level L holds the tree's nodes at height 8L.
+#[derive(Default)]
+struct Tiler {
+    tree: Frontier,
+    /// The unfinished tile of each level.
+    levels: [Vec<u8>; 8],
+}
+
+impl Tiler {
+    fn push(&mut self, leaf: Hash, sink: Sink<'_>) -> Result<(), Fault> {
+        let mut nodes = vec![leaf];
+        self.tree.push_watching(leaf, |height, left, right| {
+            if height % 8 == 0 {
+                nodes.push(node_hash(left, right));
+            }
+        });
+        for (level, (tile, node)) in self.levels.iter_mut().zip(nodes).enumerate() {
+            tile.extend(node);
+            if tile.len() == WIDTH * 32 {
+                let index = (self.tree.size() >> (8 * level)) / WIDTH as u64 - 1;
+                sink(tile_name(&level.to_string(), index, WIDTH), &std::mem::take(tile))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(&self, sink: Sink<'_>) -> Result<(), Fault> {
+        for (level, tile) in self.levels.iter().enumerate().filter(|(_, tile)| !tile.is_empty()) {
+            let index = (self.tree.size() >> (8 * level)) / WIDTH as u64;
+            sink(tile_name(&level.to_string(), index, tile.len() / 32), tile)?;
+        }
+        Ok(())
+    }
+}
+
+fn tile_name(level: &str, index: u64, width: usize) -> String {
+    let (mut name, mut rest) = (format!("{:03}", index % 1000), index / 1000);
+    while rest > 0 {
+        (name, rest) = (format!("x{:03}/{name}", rest % 1000), rest / 1000);
+    }
+    let partial = if width < WIDTH { format!(".p/{width}") } else { String::new() };
+    format!("tile/{level}/{name}{partial}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tiles_are_named_as_the_specification_says() {
+        assert_eq!(tile_name("0", 1_234_067, 256), "tile/0/x001/x234/067");
+        assert_eq!(tile_name("entries", 5, 17), "tile/entries/005.p/17");
+    }
+
+    /// The specification's own example is a tree of 70,000 leaves.
+    #[test]
+    fn a_large_tree_has_the_expected_tiles() {
+        let (mut tiler, mut names) = (Tiler::default(), Vec::new());
+        let mut sink = |name, _: &[u8]| {
+            names.push(name);
+            Ok(())
+        };
+        (0..70_000).for_each(|_| tiler.push([0; 32], &mut sink).unwrap());
+        tiler.finish(&mut sink).unwrap();
+        assert_eq!(names.iter().filter(|name| name.starts_with("tile/0/")).count(), 274);
+        assert!(names.contains(&"tile/1/000".to_owned()));
+        assert_eq!(
+            names[names.len() - 3..],
+            ["tile/0/273.p/112", "tile/1/001.p/17", "tile/2/000.p/1"]
+        );
+    }
+}
