@@ -9,7 +9,6 @@ mod verdict;
 pub mod vocabulary;
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -97,14 +96,17 @@ impl Resource {
         let (Self::Upstream(name) | Self::Memory(name)) = self;
         name
     }
-}
 
-impl fmt::Display for Resource {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    pub fn entity_type(&self) -> &'static str {
         match self {
-            Self::Upstream(name) => write!(f, "Upstream::\"{name}\""),
-            Self::Memory(name) => write!(f, "Memory::\"{name}\""),
+            Self::Upstream(_) => "Upstream",
+            Self::Memory(_) => "Memory",
         }
+    }
+
+    /// As a policy writes it: `Upstream::"pay"`.
+    pub fn uid(&self) -> String {
+        [self.entity_type(), "::\"", self.name(), "\""].concat()
     }
 }
 

@@ -84,5 +84,4 @@ pub enum Code {
     Overloaded,
     TraceUnavailable,
     StoreUnavailable,
-    Internal,
 }

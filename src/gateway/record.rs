@@ -29,7 +29,7 @@ pub(super) fn describe(
     let enforced = *mode == Mode::Enforce;
     DecisionRecord {
         action: action.name().into(),
-        resource: resource.to_string(),
+        resource: resource.uid(),
         tool: Some(tool.recorded.clone()),
         enforced,
         content_hash: Some(content_hash(&call.items, keys)),

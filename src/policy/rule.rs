@@ -13,7 +13,7 @@ use miette::Diagnostic;
 
 use super::reads::{self, Read};
 use super::schema::{Model, Situation};
-use crate::call::{Kind, Name};
+use crate::call::{Action, Kind, Name};
 use crate::source::{Problem, Source};
 
 const ANNOTATIONS: [&str; 5] = ["id", "reason", "shadow", "approval", "sanitize"];
@@ -176,6 +176,10 @@ impl Rule {
 
     /// Whether the policy's scope takes in this action and resource.
     pub fn covers(&self, situation: &Situation, entities: &Entities) -> bool {
+        // A reply needs no `permit`, and one that counted would have replies held back for nothing.
+        if situation.action == Action::Receive && !self.forbids {
+            return false;
+        }
         let action = &situation.action_uid;
         let by_action = match self.policy.action_constraint() {
             ActionConstraint::Any => true,

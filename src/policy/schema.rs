@@ -59,8 +59,7 @@ impl Model {
 fn situations(config: &Config) -> Vec<Situation> {
     let mut all = Vec::new();
     let mut add = |action: Action, resource: &Resource, input: Option<&Shape>| {
-        let ty = if let Resource::Memory(_) = resource { "Memory" } else { "Upstream" };
-        let uids = uid("Action", action.name()).zip(uid(ty, resource.name()));
+        let uids = uid("Action", action.name()).zip(uid(resource.entity_type(), resource.name()));
         all.extend(uids.map(|(action_uid, resource_uid)| Situation {
             action,
             resource: resource.clone(),

@@ -17,8 +17,6 @@ use http::request::Parts;
 use http::{Method, Request, Response};
 use hyper::body::Incoming;
 
-pub use problem::problem;
-
 use crate::call::{Caller, Code, Mode, Name, Refusal};
 use crate::config::Config;
 use crate::gateway::{Arrival, Gateway, Handled};

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::header::{ALLOW, CONTENT_TYPE};
 use http::{HeaderValue, Method, Response};
 
+use super::problem::problem;
 use super::{Front, Inbound, path};
 use crate::call::{
     Action, Call, Caller, Code, Decision, Item, Mode, Name, Part, Provenance, Refusal, Resource,
@@ -56,7 +57,7 @@ async fn refuse(front: &Front, inbound: &Inbound, refusal: Refusal) -> Handled<R
     let mut handled =
         front.gateway.turn_away(inbound.arrival, Some(inbound.caller.agent.clone()), refusal).await;
     if let Err(refusal @ Refusal { code: Code::MethodNotAllowed, .. }) = &handled.result {
-        let mut response = super::problem(refusal, Decision::Deny, handled.record.as_deref());
+        let mut response = problem(refusal, Decision::Deny, handled.record.as_deref());
         response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, PUT, DELETE"));
         handled.result = Ok(response);
     }
@@ -189,11 +190,7 @@ impl Target for Operation<'_> {
         let Some(found) = self.current else {
             exchange.answered(404);
             let absent = Refusal::new(Code::NotFound, "there is no such item");
-            return Ok(super::problem(
-                &absent,
-                exchange.request().verdict.decision,
-                Some(receipt.id()),
-            ));
+            return Ok(problem(&absent, exchange.request().verdict.decision, Some(receipt.id())));
         };
         exchange.answered(200);
         let value = Part::json(found.value.clone(), Rules::lenient(512))?;

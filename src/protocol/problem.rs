@@ -24,7 +24,11 @@ pub(super) fn respond(
 }
 
 /// A refusal as `application/problem+json` (RFC 9457).
-pub fn problem(refusal: &Refusal, decision: Decision, record: Option<&str>) -> Response<Body> {
+pub(super) fn problem(
+    refusal: &Refusal,
+    decision: Decision,
+    record: Option<&str>,
+) -> Response<Body> {
     let mut response = Response::new(full(document(refusal, decision, record)));
     *response.status_mut() = status(refusal.code);
     let headers = response.headers_mut();
@@ -88,6 +92,6 @@ fn status(code: Code) -> StatusCode {
         Code::Overloaded | Code::TraceUnavailable | Code::StoreUnavailable => {
             StatusCode::SERVICE_UNAVAILABLE
         }
-        Code::Internal | Code::Permitted | Code::Sanitized => StatusCode::INTERNAL_SERVER_ERROR,
+        Code::Permitted | Code::Sanitized => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }

@@ -2,6 +2,7 @@
 
 mod activity;
 mod admin;
+mod detach;
 mod listener;
 mod upkeep;
 
@@ -15,7 +16,6 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::call::{Code, Decision, Executed, Refusal};
 use crate::config::Config;
 use crate::dlp::Scanner;
 use crate::gateway::Gateway;
@@ -23,11 +23,12 @@ use crate::identity::Identity;
 use crate::keys::DataFolder;
 use crate::memory::Memory;
 use crate::policy::{PolicySet, Stamp};
-use crate::protocol::{Front, problem};
+use crate::protocol::Front;
 use crate::source::Problem;
 use crate::state::Embedded;
 use crate::telemetry::Telemetry;
 use crate::trace::Trace;
+use detach::Detachable;
 use listener::Listener;
 
 pub struct Server {
@@ -157,21 +158,17 @@ impl Node {
         })
     }
 
-    /// Runs a call as a task of its own, so that it reaches its outcome if the client hangs up.
     async fn serve(
         self: Arc<Self>,
         request: listener::Request,
         peer: SocketAddr,
     ) -> listener::Response {
-        let permit = self.calls.clone().acquire_owned().await;
-        let call = self.tasks.clone().spawn(async move {
-            let _permit = permit;
+        let place = self.calls.clone().acquire_owned().await;
+        let tasks = self.tasks.clone();
+        let call = Box::pin(async move {
+            let _place = place;
             self.front.serve(request, peer.ip()).await
         });
-        call.await.unwrap_or_else(|_| {
-            let refusal =
-                Refusal::new(Code::Internal, "the gateway failed").executed(Executed::Unknown);
-            problem(&refusal, Decision::Deny, None)
-        })
+        Detachable::new(call, tasks).await
     }
 }

@@ -102,14 +102,14 @@ impl Trace {
         let effect = if record.admitted { Effect::Opens } else { Effect::None };
         let record = Encoded::new("decision", record).map_err(|_| unavailable())?;
         let queue = &self.shared.queue;
-        if queue.is_stuck(self.timeout)
-            || !queue.push(Entry { record, effect, waiter: Some(waiter) })
-        {
+        if queue.is_stuck(self.timeout) {
             return Err(unavailable());
         }
-        // Let every other call that is ready queue its record first, so that they share the sync.
-        tokio::task::yield_now().await;
-        queue.hurry();
+        if queue.push(Entry { record, effect, waiter: Some(waiter) }).ok_or_else(unavailable)? {
+            // Let every other call that is ready queue its record first, so that they share the sync.
+            tokio::task::yield_now().await;
+            queue.hurry();
+        }
         match tokio::time::timeout(self.timeout, &mut receipt).await {
             Ok(answer) => answer.map_err(|_| unavailable()),
             Err(_) => {
@@ -175,7 +175,7 @@ impl Trace {
 impl Shared {
     fn enqueue(&self, kind: &'static str, record: &impl Serialize, effect: Effect) {
         let entry = Encoded::new(kind, record).map(|record| Entry { record, effect, waiter: None });
-        if !entry.is_ok_and(|entry| self.queue.push(entry)) {
+        if !entry.is_ok_and(|entry| self.queue.push(entry).is_some()) {
             self.counters.dropped.fetch_add(1, Ordering::Relaxed);
         }
     }

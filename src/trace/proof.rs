@@ -69,7 +69,7 @@ impl Proof {
         };
         let Checkpoint { size, root, .. } = self.checkpoint(verifier)?;
         let holds = merkle::verify_inclusion(seq, size, &leaf_hash(record), &self.hashes, &root);
-        holds.then_some(seq).ok_or_else(|| Fault::among(seq, seq, "it does not match its proof"))
+        holds.then_some(seq).ok_or_else(|| Fault::at(seq, "it does not match its proof"))
     }
 
     /// Checks that the proof's checkpoint extends `old`, and gives it.

@@ -43,7 +43,7 @@ struct State {
     /// A call is waiting for one of the entries.
     awaited: bool,
     urgent: bool,
-    /// The writer sleeps with no timer, so even a patient entry has to wake it.
+    /// The writer sleeps with no timer, so an entry has to wake it.
     idle: bool,
     busy_since: Option<Instant>,
     failing: bool,
@@ -52,19 +52,21 @@ struct State {
 }
 
 impl Queue {
-    pub fn push(&self, entry: Entry) -> bool {
+    /// `None` if the entry was not taken. Otherwise, whether it is the first that a call waits for.
+    pub fn push(&self, entry: Entry) -> Option<bool> {
         let mut state = lock(&self.state);
         let awaited = entry.waiter.is_some();
         if state.stopped || state.bytes > if awaited { MAX_BYTES } else { 2 * MAX_BYTES } {
-            return false;
+            return None;
         }
+        let first = awaited && !state.awaited;
         state.awaited |= awaited;
         state.bytes += entry.record.len();
         state.entries.push(entry);
-        if !awaited && std::mem::take(&mut state.idle) {
+        if std::mem::take(&mut state.idle) {
             self.changed.notify_all();
         }
-        true
+        Some(first)
     }
 
     /// Has the writer start at once, if a call is still waiting for it.

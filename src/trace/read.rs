@@ -21,9 +21,14 @@ pub enum Fault {
 }
 
 impl Fault {
+    pub(super) fn at(seq: u64, cause: impl Into<String>) -> Self {
+        Self::Record { seq, cause: cause.into() }
+    }
+
+    /// A fault in one of the records from `first` up to `end`.
     pub(super) fn among(first: u64, end: u64, cause: impl Into<String>) -> Self {
         match end.saturating_sub(first) {
-            0 | 1 => Self::Record { seq: first, cause: cause.into() },
+            0 | 1 => Self::at(first, cause),
             _ => Self::Among { first, last: end - 1, cause: cause.into() },
         }
     }
@@ -184,9 +189,16 @@ impl Walk {
         self.first = first;
         self.batch.entries().for_each(|entry| self.tree.push(entry.hash));
         let stated = Checkpoint::from_line(self.batch.commit());
-        match stated.filter(|at| at.size == self.tree.size() && at.root == self.tree.root()) {
-            Some(checkpoint) => self.checkpoint = checkpoint,
-            None => return Err(self.blame("the records do not match their signed checkpoint")),
+        match stated {
+            Some(at) if at.size == self.tree.size() && at.root == self.tree.root() => {
+                self.checkpoint = at
+            }
+            Some(at) if at.size > self.tree.size() => {
+                return Err(self
+                    .misplaced()
+                    .unwrap_or(Fault::at(self.tree.size(), "it is missing")));
+            }
+            _ => return Err(self.blame("the records do not match their signed checkpoint")),
         }
         Ok(true)
     }
@@ -205,7 +217,7 @@ impl Walk {
         }
         let next = Self::enter(self.stored.clone(), size)?;
         if next.checkpoint != self.checkpoint || next.header.origin != self.header.origin {
-            return Err(Fault::among(size, size, "its segment does not continue the one before"));
+            return Err(Fault::at(size, "its segment does not continue the one before"));
         }
         *self = next;
         Ok(true)
@@ -213,13 +225,15 @@ impl Walk {
 
     /// Names a record that is out of place, or else the whole batch.
     fn blame(&self, cause: &str) -> Fault {
+        self.misplaced().unwrap_or_else(|| Fault::among(self.first, self.tree.size(), cause))
+    }
+
+    fn misplaced(&self) -> Option<Fault> {
         let numbered = |record: &Record<'_>| {
             record.bytes.starts_with(format!(r#"{{"v":1,"seq":{},"#, record.seq).as_bytes())
         };
-        match self.records().find(|record| !numbered(record)) {
-            Some(record) => Fault::among(record.seq, record.seq, "it is missing or out of place"),
-            None => Fault::among(self.first, self.tree.size(), cause),
-        }
+        let record = self.records().find(|record| !numbered(record))?;
+        Some(Fault::at(record.seq, "it is missing or out of place"))
     }
 
     pub fn check_signature(&self, verifier: &Verifier) -> Result<(), Fault> {

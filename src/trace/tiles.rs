@@ -25,7 +25,7 @@ pub fn export(stored: &Stored, verifier: &Verifier, folder: &Path) -> Result<u64
     while walk.advance()? {
         for record in walk.records() {
             let length = u16::try_from(record.bytes.len())
-                .map_err(|_| Fault::among(record.seq, record.seq, "it is too long for a tile"))?;
+                .map_err(|_| Fault::at(record.seq, "it is too long for a tile"))?;
             bundle.extend(length.to_be_bytes().iter().chain(record.bytes));
             if (record.seq + 1) % WIDTH as u64 == 0 {
                 write(tile_name("entries", record.seq / WIDTH as u64, WIDTH), &bundle)?;
@@ -62,24 +62,20 @@ pub fn verify_export(
         let (index, width) = (first / WIDTH as u64, (checkpoint.size - first).min(WIDTH as u64));
         let [bundle, hashes] =
             ["entries", "0"].map(|level| read(&tile_name(level, index, width as usize)));
-        let lost = |cause| Fault::among(first, first, cause);
+        let lost = |cause| Fault::at(first, cause);
         let (bundle, hashes) = (bundle.map_err(lost)?, hashes.map_err(lost)?);
         let (mut rest, mut hashes) = (bundle.as_slice(), hashes.chunks(32));
         for seq in first..first + width {
             let leaf = next_entry(&mut rest).map(leaf_hash);
             let leaf = (leaf.filter(|leaf| hashes.next() == Some(leaf)))
-                .ok_or_else(|| Fault::among(seq, seq, "it does not match its hash in the tree"))?;
+                .ok_or_else(|| Fault::at(seq, "it does not match its hash in the tree"))?;
             tiler.push(leaf, &mut compare)?;
             if earlier.is_some_and(|earlier| seq < earlier.size) {
                 prefix.push(leaf);
             }
         }
         if !rest.is_empty() {
-            return Err(Fault::among(
-                first + width,
-                0,
-                "its bundle holds bytes that nothing signs",
-            ));
+            return Err(Fault::at(first + width, "its bundle holds bytes that nothing signs"));
         }
     }
     tiler.finish(&mut compare)?;

@@ -77,7 +77,8 @@ fn commit(log: &mut Log, entries: &mut Vec<Entry>, shared: &Shared) -> io::Resul
     }
     for (Entry { effect, waiter, .. }, seq) in entries.drain(..).zip(seqs) {
         let Some(waiter) = waiter else { continue };
-        let receipt = || Receipt { seq, id: format!("{}:{seq}", shared.verifier.origin) };
+        let receipt =
+            || Receipt { seq, id: [&shared.verifier.origin, ":", &seq.to_string()].concat() };
         let delivered = written.is_ok() && waiter.send(receipt()).is_ok();
         if !delivered && effect == Effect::Opens {
             let outcome = OutcomeRecord {

@@ -111,6 +111,7 @@ impl Agent<'_> {
             text("/reason").unwrap_or_default()
         )?;
         if let Some((policy, decision)) = text("/shadow/policy_ids/0").zip(text("/shadow/decision"))
+            && Some(decision) != text("/decision")
         {
             writeln!(self.out, "   shadow: policy `{policy}` would {decision} it")?;
         }

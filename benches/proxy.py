@@ -1,0 +1,227 @@
+#!/usr/bin/env python3
+"""Measure Aegis against nginx as a plain proxy: in turn, one core each, on one upstream.
+
+Needs Linux, two cores, nginx and wrk. All traffic stays on loopback, and the run ends by itself.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+PROJECT = Path(__file__).resolve().parent.parent
+TOKEN = "benchmark-token-0123456789"
+NOTE = (
+    "The parcel arrived on 2026-03-14 with a cracked lid, and the customer sent two photos. "
+    "Support agreed to refund the item but not the shipping; see ticket 48213 for the details. "
+)
+
+NGINX = """
+daemon off; master_process off; pid {folder}/{port}.pid; error_log {folder}/{port}.log;
+events {{ worker_connections 1024; }}
+http {{
+  access_log off; keepalive_requests 100000000;
+  client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
+  uwsgi_temp_path {folder}; scgi_temp_path {folder};
+  upstream tool {{ server 127.0.0.1:{upstream}; keepalive 128; keepalive_requests 100000000; }}
+  server {{ listen 127.0.0.1:{port}; location / {{ {location} }} }}
+}}
+"""
+ANSWER = """default_type application/json; return 200 '{"id":"re_1","status":"succeeded"}';"""
+PROXY = 'proxy_pass http://tool; proxy_http_version 1.1; proxy_set_header Connection "";'
+
+CONFIG = """
+listen = "127.0.0.1:{port}"
+admin_listen = "127.0.0.1:0"
+data_dir = "data-{port}"
+log.level = "error"
+agents.billing = {{ token_env = "BILLING_TOKEN", groups = ["finance"] }}
+memory.profile.tier = "persistent"
+upstreams.pay.url = "http://127.0.0.1:{upstream}"
+upstreams.pay.tools.payout = {{ route = "POST /payouts", input = {{ amount = "integer" }} }}
+[upstreams.pay.tools.refund]
+route = "POST /refunds"
+cost = 0.01
+input = {{ amount = "decimal", to = "string", currency = "string" }}
+"""
+# Twenty policies, of which these four apply.
+POLICIES = """
+permit (principal in Group::"finance", action in Action::"call", resource == Upstream::"pay");
+@approval forbid (principal, action == Action::"pay.refund", resource)
+when { context.input.amount.greaterThan(decimal("500.0")) };
+forbid (principal, action == Action::"pay.refund", resource)
+unless { ["EUR", "USD"].contains(context.input.currency) };
+@sanitize forbid (principal, action in Action::"call", resource) unless { context.dlp.isEmpty() };
+""" + "".join(
+    'forbid (principal, action == Action::"pay.payout", resource)'
+    f" when {{ context.input.amount == {n} }};\n"
+    for n in range(16)
+)
+
+LOAD = """
+wrk.method = "POST"
+wrk.headers["Content-Type"] = "application/json"
+wrk.headers["Authorization"] = "Bearer {token}"
+wrk.body = [==[{body}]==]
+function done(summary, latency)
+  local e = summary.errors
+  io.write(string.format("result %d %d %d %d\\n", summary.requests, summary.duration,
+    e.status + e.connect + e.read + e.write + e.timeout, latency:percentile(50)))
+end
+"""
+
+
+@dataclass
+class Run:
+    replies: int
+    rate: float
+    median_us: int
+
+
+def request_body() -> str:
+    """A refund of exactly 1,024 bytes, with ids, numbers and prose for DLP to read."""
+    refund = {
+        "amount": 42.5,
+        "to": "cus_Qx7Lm2Xv9Rt4Kp",
+        "currency": "EUR",
+        "order_id": "7c1e44aa-90b2-4d1f-a415-5550132fe0aa",
+        "created": "2026-03-15T09:30:00Z",
+        "items": [{"sku": f"SKU-{n}0417", "quantity": n, "price": 14.25} for n in (1, 2, 3)],
+        "note": "",
+    }
+    room = 1024 - len(json.dumps(refund))
+    return json.dumps(refund | {"note": (NOTE * 6)[:room]})
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def serving(core: int, port: int, command: list[str]) -> Iterator[int]:
+    """Run a server on one core until the block ends, and give its process id."""
+    environment = {"PATH": os.environ["PATH"], "BILLING_TOKEN": TOKEN}
+    process = subprocess.Popen(["taskset", "-c", str(core), *command], env=environment)
+    try:
+        for _ in range(500):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.02)
+        else:
+            sys.exit(f"{command[0]} did not start")
+        yield process.pid
+    finally:
+        process.terminate()
+        process.wait(timeout=60)
+
+
+def nginx(folder: Path, port: int, upstream: int, location: str) -> list[str]:
+    config = folder / f"{port}.conf"
+    config.write_text(NGINX.format(folder=folder, port=port, upstream=upstream, location=location))
+    return ["nginx", "-e", "stderr", "-c", str(config)]
+
+
+def load(core: int, folder: Path, port: int, connections: int, seconds: int) -> Run:
+    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "-s", str(folder / "load.lua")]
+    url = f"http://127.0.0.1:{port}/pay/refunds"
+    output = subprocess.check_output(["taskset", "-c", str(core), "wrk", *options, url], text=True)
+    replies, micros, errors, median = map(int, output.split("result ")[1].split())
+    if errors:
+        sys.exit(f"{errors} requests failed:\n{output}")
+    return Run(replies, replies / micros * 1e6, median)
+
+
+def resident_mb(pid: int, field: str) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) / 1000
+
+
+def check_trace(binary: str, config: Path, replies: int) -> None:
+    subprocess.run([binary, "trace", "verify", "-c", config], check=True, capture_output=True)
+    listing = [binary, "trace", "list", "-c", str(config), "--json", "--decision", "allow"]
+    with subprocess.Popen(listing, stdout=subprocess.PIPE) as process:
+        recorded = sum(1 for _ in process.stdout or [])
+    if recorded < replies:
+        sys.exit(f"{replies} calls were answered and only {recorded} recorded")
+
+
+def measure(binary: str, folder: Path, upstream: int, seconds: int) -> dict[str, float]:
+    """One round: nginx, then Aegis."""
+    proxy_core, load_core = sorted(os.sched_getaffinity(0))[:2]
+
+    def runs(port: int) -> list[Run]:
+        shapes = [(64, 1), (64, seconds), (1, max(seconds // 2, 1))]
+        return [load(load_core, folder, port, *shape) for shape in shapes]
+
+    port = free_port()
+    with serving(proxy_core, port, nginx(folder, port, upstream, PROXY)):
+        _, peer, peer_alone = runs(port)
+    port, config = free_port(), folder / "aegis.toml"
+    config.write_text(CONFIG.format(port=port, upstream=upstream))
+    with serving(proxy_core, port, [binary, "serve", "-c", str(config)]) as pid:
+        idle = resident_mb(pid, "VmRSS")
+        warm_up, ours, alone = runs(port)
+        peak = resident_mb(pid, "VmHWM")
+    check_trace(binary, config, warm_up.replies + ours.replies + alone.replies)
+    shutil.rmtree(folder / f"data-{port}")
+    return {
+        "nginx, requests/s": peer.rate,
+        "Aegis, requests/s": ours.rate,
+        "ratio to nginx": ours.rate / peer.rate,
+        "nginx, median on one connection, us": peer_alone.median_us,
+        "Aegis, median on one connection, us": alone.median_us,
+        "Aegis, RSS idle, MB": idle,
+        "Aegis, peak RSS, MB": peak,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=6, help="length of each measured run")
+    parser.add_argument("--binary", help="an aegis binary; left out, a release build is made")
+    arguments = parser.parse_args()
+    missing = [tool for tool in ("nginx", "wrk", "taskset") if not shutil.which(tool)]
+    if missing or len(os.sched_getaffinity(0)) < 2:
+        sys.exit("this needs two cores, and nginx, wrk and taskset on PATH")
+    if not arguments.binary:
+        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=PROJECT, check=True)
+    binary = arguments.binary or str(PROJECT / "target/release/aegis")
+
+    # Below the project, because /tmp is often in memory, where a sync costs nothing.
+    (PROJECT / "target").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=PROJECT / "target") as name:
+        folder, upstream = Path(name), free_port()
+        (folder / "policies").mkdir()
+        (folder / "policies/main.cedar").write_text(POLICIES)
+        (folder / "load.lua").write_text(LOAD.format(token=TOKEN, body=request_body()))
+        load_core = sorted(os.sched_getaffinity(0))[1]
+        with serving(load_core, upstream, nginx(folder, upstream, upstream, ANSWER)):
+            rounds = [
+                measure(binary, folder, upstream, arguments.seconds)
+                for _ in range(arguments.rounds)
+            ]
+    print(f"{'':38}{'median':>10}{'least':>10}{'most':>10}")
+    for measure_name in rounds[0]:
+        values = [figures[measure_name] for figures in rounds]
+        places = 2 if max(values) < 10 else 0
+        spread = (statistics.median(values), min(values), max(values))
+        print(f"{measure_name:38}" + "".join(f"{value:10,.{places}f}" for value in spread))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+//! Tests of the real binary over real sockets. They share one binary, since linking is slow.
+
+mod commands;
+mod durability;
+mod harness;
+mod identity;
+mod input;
+mod layout;
+mod limits;
+mod memory;
+mod policy;
+mod privacy;
+mod proxy;
+mod replies;
+mod shadow;
+mod telemetry;
+mod trace;
