@@ -53,7 +53,8 @@ fn files_work_however_they_are_saved() {
     let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| {
         text.encode_utf16().flat_map(unit).collect::<Vec<u8>>()
     };
-    let savers: [&dyn Fn(&str) -> Vec<u8>; 5] = [
+    type Save<'a> = &'a dyn Fn(&str) -> Vec<u8>;
+    let savers: [Save<'_>; 5] = [
         &|text| format!("\u{FEFF}{text}\n").into(),
         &|text| format!("{text}\n\n").replace('\n', "\r\n").into(),
         &|text| format!("\n  {text} ").replace('\n', " \t\n ").into(),

@@ -38,7 +38,7 @@ fn the_same_bytes_flow_and_the_record_says_what_would_have_happened() {
 fn replies_come_back_unchanged() {
     let gateway = Gateway::start(SHADOW, &[PERMIT_ALL, SANITIZE_REPLIES, NO_CARDS_BACK]);
     let oversized = "a@example.com ".repeat(20_000).into_bytes();
-    let cases: [(&[(&str, &str)], Vec<u8>); 5] = [
+    let cases: [(&[_], _); 5] = [
         (&[("content-encoding", "gzip")], gzip("4242424242424242")),
         (&[("content-encoding", "gzip")], b"not gzip".to_vec()),
         (&[("content-encoding", "br")], b"unreadable".to_vec()),

@@ -1,0 +1,112 @@
+"""The real gateway and a stand-in payment API, both on loopback."""
+
+import http.client
+import json
+import os
+import subprocess
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+TOKEN = "billing-token-0123456789"
+CONFIG = """
+listen = "127.0.0.1:0"
+admin_listen = "127.0.0.1:0"
+agents.billing.token_env = "TOKEN"
+memory.profile.tier = "persistent"
+"""
+
+
+def eventually(look):
+    deadline = time.monotonic() + 60
+    while not (found := look()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return found
+
+
+class Gateway:
+    def __init__(self, folder):
+        self.folder = folder
+        self.process = None
+
+    def start(self, settings, policies, wrapper=(), **env):
+        (self.folder / "aegis.toml").write_text(CONFIG + settings)
+        (self.folder / "policies").mkdir(exist_ok=True)
+        (self.folder / "policies/main.cedar").write_text(policies)
+        log = self.folder / "log"
+        with log.open("w") as stderr:
+            self.process = subprocess.Popen(
+                [*wrapper, os.environ["AEGIS"], "serve"],
+                cwd=self.folder,
+                env={"PATH": os.environ["PATH"], "TOKEN": TOKEN, **env},
+                stderr=stderr,
+            )
+
+        def listening():
+            assert self.process.poll() is None, log.read_text()
+            lines = log.read_text().splitlines()
+            return [json.loads(line) for line in lines if '"listening"' in line]
+
+        line = eventually(listening)[0]
+        self.address, self.admin = line["listen"], line["admin_listen"]
+
+    def stop(self):
+        if self.process:
+            self.process.terminate()
+            assert self.process.wait(timeout=60) == 0
+            self.process = None
+
+    def send(self, method, path, body=None, address=None):
+        connection = http.client.HTTPConnection(address or self.address, timeout=60)
+        connection.request(method, path, body and json.dumps(body), {"x-api-key": TOKEN})
+        reply = connection.getresponse()
+        return reply.status, reply.read().decode()
+
+    def probe(self, path):
+        return self.send("GET", path, address=self.admin)
+
+    def cli(self, *arguments):
+        command = [os.environ["AEGIS"], *map(str, arguments)]
+        return subprocess.check_output(command, cwd=self.folder, text=True)
+
+    def records(self):
+        return [json.loads(line) for line in self.cli("trace", "list", "--json").splitlines()]
+
+
+class Payments(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    wbufsize = -1
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        self.server.seen.append((self.path, self.headers, body.decode()))
+        reply = json.dumps(self.server.reply).encode()
+        self.send_response(200)
+        self.send_header("content-type", "application/json")
+        self.send_header("content-length", str(len(reply)))
+        self.end_headers()
+        self.wfile.write(reply)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def gateway(tmp_path):
+    gateway = Gateway(tmp_path)
+    yield gateway
+    gateway.stop()
+
+
+@pytest.fixture
+def payments():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Payments) as server:
+        server.seen = []
+        server.reply = {"id": "re_1", "object": "refund", "status": "succeeded"}
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
