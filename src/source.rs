@@ -28,6 +28,14 @@ impl Source {
     }
 
     pub fn error(&self, span: Range<usize>, message: impl Into<String>) -> Problem {
+        // An error at the very end points at the last thing that was written.
+        let end = self
+            .text()
+            .trim_end()
+            .char_indices()
+            .next_back()
+            .map_or(0..0, |(at, c)| at..at + c.len_utf8());
+        let span = if span.start >= end.end { end } else { span };
         Problem { place: Some((self.clone(), span)), ..Problem::error(message) }
     }
 
@@ -153,9 +161,15 @@ impl Problem {
         let mut out = String::new();
         let handler = GraphicalReportHandler::new_themed(GraphicalTheme::none())
             .with_wrap_lines(false)
-            .with_context_lines(0);
+            .with_context_lines(1);
         if handler.render_report(&mut out, self).is_err() {
             out = self.brief();
+        }
+        // An excerpt must not print a credential that was put in the config by mistake.
+        if let Ok(secret) = regex::Regex::new(
+            r#"(://[^/:@\s]*:|\b(?:token|password|secret|api_key)\s*=\s*["'])[^\s@"']+([@"'])"#,
+        ) {
+            out = secret.replace_all(&out, "${1}***${2}").into_owned();
         }
         let level = if self.warning { "warning" } else { "error" };
         format!("{level}: {}", out.trim().trim_start_matches(['x', '!']).trim_start())

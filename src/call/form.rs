@@ -31,7 +31,7 @@ impl Form {
             if !field.is_empty() {
                 fields.push([start..start + name.len(), end - value.len()..end]);
                 let (name, value) = (percent_decode(name, true)?, percent_decode(value, true)?);
-                insert(&mut root, &steps(&name, max_depth)?, value)?;
+                insert(&mut root, &steps(&name, max_depth)?, value);
             }
             if fields.len() > MAX_FIELDS {
                 let reason = format!("the form has more than {MAX_FIELDS} fields");
@@ -40,7 +40,7 @@ impl Form {
             start = end + 1;
         }
         let json = serde_json::to_string(&root).unwrap_or_default();
-        let tree = Document::parse(json.into(), Rules::lenient(max_depth + 1))?;
+        let tree = Document::parse(json.into(), Rules::lenient(max_depth + 3))?;
         Ok(Self { text, fields, tree })
     }
 
@@ -80,6 +80,8 @@ enum Node<'a> {
     One(Cow<'a, str>),
     Many(Vec<Cow<'a, str>>),
     Nested(BTreeMap<String, Node<'a>>),
+    /// Given in two shapes, or with fields after `[]`. Servers disagree on what that means.
+    Unclear,
 }
 
 /// Splits `a[b][]` into `a`, `b` and an empty step.
@@ -103,12 +105,8 @@ fn steps(name: &str, max_depth: usize) -> Result<Vec<&str>, Refusal> {
     Ok(steps)
 }
 
-fn insert<'a>(
-    map: &mut BTreeMap<String, Node<'a>>,
-    steps: &[&str],
-    value: Cow<'a, str>,
-) -> Result<(), Refusal> {
-    let Some((name, rest)) = steps.split_first() else { return Ok(()) };
+fn insert<'a>(map: &mut BTreeMap<String, Node<'a>>, steps: &[&str], value: Cow<'a, str>) {
+    let Some((name, rest)) = steps.split_first() else { return };
     let node = match (map.remove(*name), rest) {
         (None, []) => Node::One(value),
         (None, [""]) => Node::Many(vec![value]),
@@ -117,26 +115,25 @@ fn insert<'a>(
             values.push(value);
             Node::Many(values)
         }
-        (_, ["", ..]) | (Some(Node::Nested(_)), []) | (Some(Node::One(_) | Node::Many(_)), _) => {
-            let reason = "a form field is given in two shapes, or has fields after `[]`; \
-                          number the elements of a list, as in `a[0][b]`";
-            return Err(Refusal::new(Code::Ambiguous, reason));
-        }
+        (_, ["", ..])
+        | (Some(Node::Nested(_)), [])
+        | (Some(Node::One(_) | Node::Many(_) | Node::Unclear), _) => Node::Unclear,
         (nested, _) => {
             let mut inner =
                 if let Some(Node::Nested(inner)) = nested { inner } else { BTreeMap::new() };
-            insert(&mut inner, rest, value)?;
+            insert(&mut inner, rest, value);
             Node::Nested(inner)
         }
     };
     map.insert((*name).to_owned(), node);
-    Ok(())
 }
 
 impl Serialize for Node<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
             Self::One(value) => value.serialize(serializer),
+            // This fits no declared type and no check, and reads as given twice.
+            Self::Unclear => [[[(); 0]; 1]; 2].serialize(serializer),
             Self::Many(values) => values.serialize(serializer),
             Self::Nested(map) if map.keys().all(|key| key.bytes().all(|b| b.is_ascii_digit())) => {
                 let mut numbered: Vec<_> = map.iter().collect();
@@ -168,7 +165,10 @@ mod tests {
 
     #[test]
     fn what_servers_read_differently_is_refused() {
-        for text in ["a=1&a[b]=2", "a[b]=1&a=2", "[a]=1", "a]=1", "a[b=1", "a[b]c]=1", "a[][b]=1"] {
+        for text in ["a=1&a[b]=2", "a[b]=1&a=2&a=3", "a[][b]=1"] {
+            assert_eq!(tree(text).unwrap(), r#"{"a":[[[]],[[]]]}"#, "{text}");
+        }
+        for text in ["[a]=1", "a]=1", "a[b=1", "a[b]c]=1"] {
             assert_eq!(tree(text), Err(Code::Ambiguous), "{text}");
         }
         assert_eq!(tree("a[b][c][d][e]=1"), Err(Code::TooDeep));

@@ -74,6 +74,11 @@ pub enum Action {
 }
 
 impl Action {
+    /// What needs none is restricted only by `forbid`s, and cannot wait for an approval.
+    pub fn needs_permit(&self) -> bool {
+        *self != Self::Receive
+    }
+
     pub fn name(&self) -> &str {
         match self {
             Self::Tool(name) => name,
@@ -223,4 +228,12 @@ pub struct Finding {
     pub span: Range<usize>,
     /// It stands in an object's key or a form field's name.
     pub in_key: bool,
+    /// The kinds of other findings that overlap it, such as a token used as a mailbox's name.
+    pub also: Vec<Kind>,
+}
+
+impl Finding {
+    pub fn kinds(&self) -> impl Iterator<Item = Kind> {
+        std::iter::once(self.kind).chain(self.also.iter().copied())
+    }
 }

@@ -26,6 +26,8 @@ pub enum Place {
     Path,
     Query,
     Body,
+    /// What wraps the content, such as an event's name. It is scanned, and has no arguments.
+    Envelope,
 }
 
 #[derive(Clone, Debug)]
@@ -109,12 +111,18 @@ impl Part {
         &self.raw
     }
 
+    pub fn in_envelope(self) -> Self {
+        Self { place: Place::Envelope, ..self }
+    }
+
     pub fn is_form(&self) -> bool {
         matches!(self.syntax, Syntax::Form(..))
     }
 
     pub fn arguments(&self) -> Option<Arguments<'_>> {
         let (tree, untyped) = match &self.syntax {
+            _ if self.place == Place::Envelope => return None,
+            Syntax::Json(_, Rules { sequence: true, .. }) => return None,
             Syntax::Json(document, _) => (document, false),
             Syntax::Form(form, _) => (form.tree(), true),
             Syntax::Path(Some((_, tree))) => (tree, true),
@@ -126,7 +134,9 @@ impl Part {
     /// Visits every string, keys included, in the order written.
     pub fn each_text(&self, visit: &mut dyn FnMut(Text<'_>)) {
         match &self.syntax {
-            Syntax::Json(document, _) => each_json_text(document.root(), None, visit),
+            Syntax::Json(document, _) => {
+                document.roots().for_each(|root| each_json_text(root, None, visit))
+            }
             Syntax::Form(form, _) => form.each_text(visit),
             Syntax::Path(field) => {
                 let raw = std::str::from_utf8(&self.raw).unwrap_or_default();
@@ -162,7 +172,9 @@ impl Part {
         out.extend_from_slice(self.raw.get(copied..).unwrap_or_default());
         let raw = Bytes::from(out);
         match &self.syntax {
-            Syntax::Json(_, rules) => Self::json(raw, *rules),
+            Syntax::Json(_, rules) => {
+                Self::json(raw, *rules).map(|part| Self { place: self.place, ..part })
+            }
             Syntax::Form(_, max_depth) => Self::form(self.place, raw, *max_depth),
             Syntax::Path(field) => Self::path(raw, field.as_ref().map(|(name, _)| name.clone())),
             Syntax::Text | Syntax::Binary => Ok(Self { raw, ..self.clone() }),

@@ -1,6 +1,6 @@
 //! Why a call did not go through.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Decision, Name, Verdict};
 use crate::json;
@@ -47,7 +47,7 @@ impl From<json::Error> for Refusal {
 }
 
 /// Whether the tool ran, or the write was applied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Executed {
     No,

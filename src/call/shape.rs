@@ -1,5 +1,7 @@
 //! The declared types of a tool's arguments, and the ways a request can blur them.
 
+use std::borrow::Cow;
+
 use super::{Code, Item, Name, Part, Refusal};
 use crate::json::{Type, Value};
 
@@ -25,7 +27,7 @@ impl Shape {
     pub fn describe(&self) -> &'static str {
         match self {
             Self::String => "a string",
-            Self::Integer => "an integer",
+            Self::Integer => "an integer of 64 bits",
             Self::Decimal => "a decimal",
             Self::Boolean => "a boolean",
             Self::List(_) => "a list of at most 10,000 values of its declared type",
@@ -35,6 +37,10 @@ impl Shape {
 
     pub fn fields(&self) -> &[Field] {
         if let Self::Record(fields) = self { fields } else { &[] }
+    }
+
+    pub fn field(&self, name: &str) -> Option<&Field> {
+        self.fields().iter().find(|field| *field.name == *name)
     }
 
     /// Refuses an item in which the upstream might find another value for a declared field than
@@ -57,13 +63,16 @@ impl Shape {
             Self::Record(fields) if value.ty() == Type::Object => {
                 value.members().try_for_each(|(key, member)| {
                     let key = key.as_str().unwrap_or_default();
-                    if let Some(field) = fields.iter().find(|field| *field.name == *key) {
+                    if let Some(field) = self.field(&key) {
                         return field.shape.inspect(member, untyped, &field.name);
                     }
+                    let key = if untyped { as_php_reads(&key) } else { key };
                     match fields.iter().find(|field| same_but_for_case(&field.name, &key)) {
                         Some(Field { name, .. }) => Err(Refusal::new(
                             Code::Ambiguous,
-                            format!("the field `{name}` is given in another letter case"),
+                            format!(
+                                "the field `{name}` is given in another letter case or spelling"
+                            ),
                         )),
                         None => Ok(()),
                     }
@@ -85,6 +94,11 @@ pub fn same_but_for_case(a: &str, b: &str) -> bool {
         text.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase)
     }
     if a.is_ascii() && b.is_ascii() { a.eq_ignore_ascii_case(b) } else { fold(a).eq(fold(b)) }
+}
+
+/// PHP drops a form field's leading spaces, cuts its name at a NUL, and turns `.` and spaces into `_`.
+fn as_php_reads(name: &str) -> Cow<'static, str> {
+    name.trim_start().split('\0').next().unwrap_or_default().replace([' ', '.'], "_").into()
 }
 
 /// Older servers split forms at `;` as well as at `&`.

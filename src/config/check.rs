@@ -86,6 +86,12 @@ impl CheckFile {
                 "a check needs `matches`, `one_of`, `min`, `max`, `max_items`, `under` or `host`";
             return Err(source.error(name.span(), message));
         }
+        if tests
+            .windows(2)
+            .any(|pair| matches!(pair, [Test::Min(least), Test::Max(most)] if least > most))
+        {
+            return Err(source.error(name.span(), "`min` is above `max`, so no value could pass"));
+        }
         let pointer = at(source, pointer, |text| steps(text.trim()))?;
         Ok(Check { quantifier, pointer, tests, max_items: self.max_items })
     }

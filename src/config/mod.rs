@@ -220,6 +220,13 @@ fn explain(source: &Source, error: &toml::de::Error) -> Problem {
     let (message, span) = (error.message().trim(), error.span().unwrap_or_default());
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next() {
+        Some(given @ ("listen" | "admin_listen" | "data_dir" | "policies" | "default_agent"))
+            if message.starts_with("unknown field") =>
+        {
+            source
+                .error(span, format!("`{given}` is not a key of this section"))
+                .help("move it above the first [section]")
+        }
         Some(given) if message.starts_with("unknown field") => {
             source.error(span, format!("unknown key `{given}`")).suggest(given, quoted)
         }

@@ -48,6 +48,15 @@ impl TryFrom<String> for Route {
         let &[method, path] = words.as_slice() else { return Err(EXPECTED) };
         let method = Method::from_bytes(method.to_ascii_uppercase().as_bytes());
         let method = method.ok().filter(|_| path.starts_with('/')).ok_or(EXPECTED)?;
+        let slip = |known: &str| {
+            method != known && strsim::damerau_levenshtein(method.as_str(), known) == 1
+        };
+        if ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD"].into_iter().any(slip) {
+            return Err("the method is misspelt");
+        }
+        if path.contains("/:") {
+            return Err("write a parameter as `{name}`, not `:name`");
+        }
         if path.contains(['?', '#']) {
             return Err("a route has no query; declare query fields in `input`");
         }

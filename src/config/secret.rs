@@ -1,5 +1,7 @@
 //! Where a token comes from.
 
+use std::fs::File;
+use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use crate::source::{self, Problem};
@@ -11,6 +13,12 @@ pub enum Secret {
 }
 
 impl Secret {
+    /// Whether its file cannot be opened for a passing reason, such as a lack of descriptors.
+    pub fn is_out_of_reach(&self) -> bool {
+        let lasting = [ErrorKind::NotFound, ErrorKind::PermissionDenied];
+        matches!(self, Self::File(path) if File::open(path).is_err_and(|error| !lasting.contains(&error.kind())))
+    }
+
     /// Reads the current value. Errors name its source and never quote it.
     pub fn read(&self) -> Result<String, Problem> {
         let (place, text) = match self {
@@ -19,7 +27,12 @@ impl Secret {
                 source::read_text(path).map_err(|error| error.to_string()),
             ),
             Self::Env(name) => (
-                format!("the environment variable {name}"),
+                // Someone may have put the token itself here.
+                if name.len() >= 20 && name.contains(char::is_lowercase) {
+                    "the variable that `token_env` names".into()
+                } else {
+                    format!("the environment variable {name}")
+                },
                 std::env::var(name).map_err(|_| "it is not set, or is not UTF-8".to_owned()),
             ),
         };

@@ -27,6 +27,7 @@ pub(super) fn at(haystack: Haystack<'_>, at: usize) -> Option<Hit> {
         top.split(|c: char| !c.is_alphabetic()).next()?
     };
     let fits = !local.is_empty()
+        && !outside.ends_with("://")
         && name.starts_with(is_letter)
         && top.chars().count() >= 2
         && !is_one_of(top, FILE_ENDINGS);

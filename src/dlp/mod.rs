@@ -44,13 +44,16 @@ impl Scanner {
             return;
         }
         let first = findings.len();
-        let nested = (depth > 0 && json::opens_container(text.decoded))
-            .then(|| Document::parse(text.decoded, Rules::lenient(64)).ok());
+        let haystack = Haystack { text: text.decoded, name: text.name };
+        let nested = (depth > 0
+            && json::opens_container(text.decoded)
+            && secret::in_named_field(haystack).is_none())
+        .then(|| Document::parse(text.decoded, Rules::lenient(64)).ok());
         match nested.flatten() {
             Some(document) => each_json_text(document.root(), text.name, &mut |inner| {
                 self.scan_text(&inner, depth - 1, findings);
             }),
-            None => self.detect(Haystack { text: text.decoded, name: text.name }, findings),
+            None => self.detect(haystack, findings),
         }
         let mut locate = text.locator();
         for finding in findings.iter_mut().skip(first) {
@@ -61,8 +64,7 @@ impl Scanner {
 
     fn detect(&self, haystack: Haystack<'_>, findings: &mut Vec<Finding>) {
         let bytes = haystack.text.as_bytes();
-        let mut found = Found::new();
-        secret::in_named_field(haystack, &mut found);
+        let (mut found, mut examined) = (Found::from_iter(secret::in_named_field(haystack)), 0);
         self.tokens.find(haystack, &mut found);
         for at in memchr::memchr3_iter(b'@', b':', b'=', bytes) {
             match bytes.get(at) {
@@ -70,7 +72,7 @@ impl Scanner {
                     found.extend(secret::in_url(haystack, at).or_else(|| email::at(haystack, at)))
                 }
                 _ => {
-                    found.extend(secret::after_name(haystack, at, &found));
+                    found.extend(secret::after_name(haystack, at, &mut examined));
                     found.extend(ipv6::at(haystack, at));
                 }
             }
@@ -79,18 +81,20 @@ impl Scanner {
         if bytes.iter().fold(false, |any, byte| any | byte.is_ascii_digit()) {
             numbers::find(haystack, &mut found);
         }
-        // Findings that overlap become one, of the first one's kind, that covers them all.
+        // Findings that overlap become one that covers them all, and keeps all their kinds.
         found.sort_by_key(|(_, span)| (span.start, usize::MAX - span.end));
-        found.dedup_by(|(_, next), (_, kept)| {
-            let overlaps = next.start < kept.end;
-            kept.end = if overlaps { kept.end.max(next.end) } else { kept.end };
-            overlaps
-        });
-        findings.extend(found.into_iter().map(|(kind, span)| Finding {
-            kind,
-            span,
-            in_key: false,
-        }));
+        let first = findings.len();
+        for (kind, span) in found {
+            match findings.get_mut(first..).and_then(<[_]>::last_mut) {
+                Some(kept) if span.start < kept.span.end => {
+                    kept.span.end = kept.span.end.max(span.end);
+                    if !kept.kinds().any(|known| known == kind) {
+                        kept.also.push(kind);
+                    }
+                }
+                _ => findings.push(Finding { kind, span, in_key: false, also: Vec::new() }),
+            }
+        }
     }
 }
 
@@ -105,16 +109,24 @@ pub fn redact(
 ) -> Result<Option<Part>, Refusal> {
     // Two keys of one object must not become the same key, so values in keys are numbered.
     let mut in_keys = HashMap::new();
-    let edit = |Finding { kind: Kind(kind), span, in_key }: &Finding| {
+    let edit = |finding: &Finding| {
+        let (Kind(kind), span) =
+            (finding.kinds().find(|kind| kinds.contains(kind))?, finding.span.clone());
         let next = in_keys.len() + 1;
-        let number = in_key.then(|| *in_keys.entry(part.raw().get(span.clone())).or_insert(next));
-        let text = match number {
-            None | Some(1) => format!("[REDACTED:{kind}]"),
-            Some(number) => format!("[REDACTED:{kind}:{number}]"),
+        let text = match finding
+            .in_key
+            .then(|| *in_keys.entry(part.raw().get(span.clone())).or_insert(next))
+        {
+            None | Some(1) => format!("REDACTED:{kind}"),
+            Some(number) => format!("REDACTED:{kind}:{number}"),
         };
-        Edit { span: span.clone(), text }
+        // In a form field's name, brackets would nest.
+        Some(Edit {
+            span,
+            text: if finding.in_key && part.is_form() { text } else { format!("[{text}]") },
+        })
     };
-    let edits: Vec<_> = findings.iter().filter(|f| kinds.contains(&f.kind)).map(edit).collect();
+    let edits: Vec<_> = findings.iter().filter_map(edit).collect();
     (!edits.is_empty()).then(|| part.splice(&edits)).transpose()
 }
 

@@ -70,16 +70,19 @@ pub(super) fn in_url(haystack: Haystack<'_>, at: usize) -> Option<Hit> {
 }
 
 /// The whole value of a field such as `"password"`.
-pub(super) fn in_named_field(haystack: Haystack<'_>, found: &mut Found) {
-    let fits = |sort: Sort| sort.fits(haystack.text, true);
-    if haystack.name.and_then(Sort::of).is_some_and(fits) {
-        found.push((Kind::SECRET, 0..haystack.text.len()));
-    }
+pub(super) fn in_named_field(haystack: Haystack<'_>) -> Option<Hit> {
+    // A named object, such as `credentials`, is opened and judged field by field.
+    let fits =
+        !haystack.text.starts_with("{\"") && Sort::of(haystack.name?)?.fits(haystack.text, true);
+    fits.then_some((Kind::SECRET, 0..haystack.text.len()))
 }
 
 /// The value in `password: 'value'` or `API_KEY=value`, given the `:` or `=`.
-pub(super) fn after_name(haystack: Haystack<'_>, at: usize, found: &Found) -> Option<Hit> {
-    if found.last().is_some_and(|(_, span)| span.contains(&at)) {
+///
+/// `examined` is where the last long value ended. Reading each again from every `=` in it would
+/// make `token=token=...` a thousand times dearer than prose.
+pub(super) fn after_name(haystack: Haystack<'_>, at: usize, examined: &mut usize) -> Option<Hit> {
+    if at < *examined {
         return None;
     }
     let before = haystack.before(at, 48).trim_end_matches([' ', '"', '\'', '\\']);
@@ -97,6 +100,9 @@ pub(super) fn after_name(haystack: Haystack<'_>, at: usize, found: &Found) -> Op
         None => rest.split(|c: char| c.is_whitespace() || "\"'`&,;\\".contains(c)).next()?,
     };
     let start = at + 1 + after.len() - rest.len();
+    if value.len() > 64 {
+        *examined = start + value.len();
+    }
     sort.fits(value, quote.is_some()).then(|| (Kind::SECRET, start..start + value.len()))
 }
 

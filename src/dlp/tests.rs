@@ -117,3 +117,18 @@ proptest! {
         prop_assert!(serde_json::from_str::<serde_json::Value>(&redacted(&part)).is_ok());
     }
 }
+
+#[test]
+fn a_finding_inside_another_keeps_its_kind() {
+    let token = format!("ghp_{}", "a1B2".repeat(9));
+    assert_eq!(found(&format!("https://{token}@example.com/x")), [("secret", token.as_str())]);
+    let part = Part::text(bytes("to 4242424242424242@example.com"));
+    let changed = redact(&part, &SCANNER.scan(&part), &[Kind::CARD].into()).unwrap().unwrap();
+    assert_eq!(changed.raw(), "to [REDACTED:card]");
+}
+
+#[test]
+fn a_form_fields_name_is_redacted_without_brackets() {
+    let form = Part::form(Place::Body, bytes("meta[ana%40example.com]=1"), 8).unwrap();
+    assert_eq!(redacted(&form), "meta[REDACTED%3Aemail]=1");
+}

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::judge::judge;
-use super::{Arrival, Gateway, record};
+use super::{Arrival, Gateway, record, unblocking};
 use crate::call::{
-    Action, Call, Code, Decision, Executed, Item, Mode, Name, Observed, Refusal, Subject,
+    Action, Call, Code, Decision, Executed, Finding, Item, Mode, Name, Observed, Refusal, Subject,
+    Tool,
 };
 use crate::clock::Time;
-use crate::policy::PolicySet;
+use crate::policy::{PolicySet, could_allow};
 use crate::trace::{DecisionRecord, Outcome, OutcomeRecord, Receipt};
 
 /// Judges the reply of one call, and records the outcome when it is dropped, whatever drops it.
@@ -65,7 +66,7 @@ impl Exchange {
     /// Whether a rule could change or withhold the reply. If none can, nothing need be held back.
     pub fn filters(&self) -> bool {
         self.subject.mode == Mode::Enforce
-            && self.policies.has_rules(Action::Receive, &self.subject.resource)
+            && self.policies.enforces(Action::Receive, &self.subject.resource)
     }
 
     /// Whether the caller could also do `action` to this resource.
@@ -73,6 +74,16 @@ impl Exchange {
         let call = self.call(action, Item::default());
         let verdict = judge(&call, &self.gateway.scanner, &self.policies, Time::now()).verdict;
         self.subject.mode == Mode::Shadow || Refusal::of(&verdict).is_none()
+    }
+
+    /// Whether some content could make the policies let the caller do this.
+    pub fn could_allow(&self, action: Action, tool: Option<Tool>) -> bool {
+        let subject = Subject {
+            action,
+            tool: tool.unwrap_or_else(|| self.subject.tool.clone()),
+            ..self.subject.clone()
+        };
+        could_allow(&subject, &self.policies)
     }
 
     /// Notes that the target has answered.
@@ -85,8 +96,15 @@ impl Exchange {
     pub fn receive(&mut self, item: Item) -> Result<Option<Item>, Refusal> {
         self.outcome.unscanned |= item.unscanned;
         if !self.policies.has_rules(Action::Receive, &self.subject.resource) {
-            let findings = item.parts.iter().flat_map(|part| self.gateway.scanner.scan(part));
-            self.outcome.dlp.extend(findings.map(|finding| finding.kind));
+            let scan = || {
+                item.parts
+                    .iter()
+                    .flat_map(|part| self.gateway.scanner.scan(part))
+                    .collect::<Vec<_>>()
+            };
+            self.outcome.dlp.extend(
+                unblocking(std::slice::from_ref(&item), scan).iter().flat_map(Finding::kinds),
+            );
             return Ok(None);
         }
         let link = self.arrival.link;
@@ -96,7 +114,9 @@ impl Exchange {
             link: link.map(|link| link.child()),
         };
         let call = self.call(Action::Receive, item);
-        let judged = judge(&call, &self.gateway.scanner, &self.policies, arrival.time);
+        let judged = unblocking(&call.items, || {
+            judge(&call, &self.gateway.scanner, &self.policies, arrival.time)
+        });
         let verdict = &judged.verdict;
         self.outcome.dlp.extend(&judged.dlp);
         self.decision = self.decision.max(verdict.decision);

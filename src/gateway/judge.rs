@@ -50,7 +50,7 @@ struct Judge<'a> {
 impl Judge<'_> {
     fn item(&self, item: &Item, dlp: &mut BTreeSet<Kind>) -> (Verdict, Option<Item>) {
         let findings = self.inspect(item);
-        dlp.extend(findings.iter().flatten().map(|finding| finding.kind));
+        dlp.extend(findings.iter().flatten().flat_map(Finding::kinds));
         let verdict = self.decide(item, &findings);
         if verdict.sanitized.is_empty() {
             return (verdict, None);
@@ -92,7 +92,7 @@ impl Judge<'_> {
     }
 
     fn decide(&self, item: &Item, findings: &[Vec<Finding>]) -> Verdict {
-        let dlp = &findings.iter().flatten().map(|finding| finding.kind).collect();
+        let dlp = &findings.iter().flatten().flat_map(Finding::kinds).collect();
         decide(&Question { subject: self.subject, item, dlp }, self.policies, self.now)
     }
 }

@@ -84,7 +84,7 @@ impl Gateway {
         let enforced = call.subject.mode == Mode::Enforce;
 
         // Inspect and decide.
-        let judged = judge(&call, &self.scanner, &policies, now);
+        let judged = unblocking(&call.items, || judge(&call, &self.scanner, &policies, now));
         let mut record = record::describe(&call, &judged, &policies, &self.keys, arrival.link, now);
         let mut refusal = Refusal::of(&judged.verdict).filter(|_| enforced);
         let sanitized = judged.sanitized.filter(|_| enforced);
@@ -196,6 +196,12 @@ impl Gateway {
             status: outcome.and_then(|outcome| outcome.status),
         });
     }
+}
+
+/// Runs `work` on the items. If they are large, other calls move to another thread meanwhile.
+fn unblocking<T>(items: &[Item], work: impl FnOnce() -> T) -> T {
+    let bytes: usize = items.iter().flat_map(|item| &item.parts).map(|part| part.raw().len()).sum();
+    if bytes > 256 << 10 { tokio::task::block_in_place(work) } else { work() }
 }
 
 impl<R> Handled<R> {

@@ -111,8 +111,7 @@ fn arguments(call: &Call, input: Option<&Shape>, keys: &Keys) -> BTreeMap<String
         call.items.iter().flat_map(Item::arguments).flat_map(|arguments| arguments.root.members());
     let describe = |(key, value): (Value<'_>, Value<'_>)| {
         let name = key.as_str().unwrap_or_default();
-        let declared =
-            input.is_some_and(|input| input.fields().iter().any(|field| *field.name == *name));
+        let declared = input.is_some_and(|input| input.field(&name).is_some());
         let shown = declared || vocabulary::is_common(&name);
         (
             if shown { name.into_owned() } else { keys.hash("name", [name.as_bytes()]) },

@@ -12,7 +12,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::percent_decode_str;
 
 use crate::call::{Author, Caller, Code, Name, Refusal};
-use crate::config::{Config, Sessions};
+use crate::config::{Config, Secret, Sessions};
 use crate::segment::sha256;
 use crate::source::Problem;
 
@@ -35,7 +35,7 @@ impl Identity {
         identity.reread().into_iter().next().map_or(Ok(identity), Err)
     }
 
-    /// Reads the tokens again, since mounted secrets rotate. A token that can no longer be read,
+    /// Reads the tokens again, since mounted secrets rotate. A token whose file is gone or invalid,
     /// or that two agents share, stops working.
     pub fn reread(&self) -> Vec<Problem> {
         let (mut tokens, mut shared, mut problems) = (Tokens::new(), Vec::new(), Vec::new());
@@ -46,7 +46,18 @@ impl Identity {
                 .map(|token| token.read().map(|token| sha256(&[token.as_bytes()])))
             {
                 None => {}
-                Some(Err(problem)) => problems.push(problem),
+                Some(Err(problem)) => {
+                    if agent.token.as_ref().is_some_and(Secret::is_out_of_reach) {
+                        tokens.extend(
+                            self.tokens
+                                .load()
+                                .iter()
+                                .filter(|(_, owner)| *owner == name)
+                                .map(|(digest, owner)| (*digest, owner.clone())),
+                        );
+                    }
+                    problems.push(problem);
+                }
                 Some(Ok(digest)) => {
                     if let Some(other) = tokens.insert(digest, name.clone()) {
                         problems.push(Problem::error(format!(
@@ -77,6 +88,16 @@ impl Identity {
             (Some((agent, _)), _) if known.any(|(other, _)| other != agent) => {
                 return refuse("the request carries the tokens of two agents");
             }
+            (Some((_, token)), _)
+                if request
+                    .uri
+                    .path_and_query()
+                    .is_some_and(|url| repeats(url.as_str().as_bytes(), token)) =>
+            {
+                return refuse(
+                    "the agent's token is also in the URL, where it would reach the upstream",
+                );
+            }
             (Some((agent, token)), _) => {
                 remove_headers_with(&mut request.headers, token);
                 agent
@@ -91,7 +112,12 @@ impl Identity {
             {
                 agent
             }
-            (None, _) => {
+            (None, Some(_)) => {
+                return refuse(
+                    "no agent token was sent, and `default_agent` is only for loopback requests whose Host and Origin are loopback too",
+                );
+            }
+            (None, None) => {
                 return refuse(
                     "no agent token was sent; send it as a Bearer token, a Basic password or x-api-key",
                 );
@@ -133,14 +159,15 @@ pub fn presented_tokens(headers: &HeaderMap) -> Vec<Vec<u8>> {
         .collect()
 }
 
+fn repeats(value: &[u8], token: &[u8]) -> bool {
+    value == token
+        || (token.len() >= SOUGHT_ELSEWHERE && memchr::memmem::find(value, token).is_some())
+}
+
 /// Some clients repeat their key in a header of their own.
 fn remove_headers_with(headers: &mut HeaderMap, token: &[u8]) {
-    let holds = |value: &[u8]| {
-        value == token
-            || (token.len() >= SOUGHT_ELSEWHERE && memchr::memmem::find(value, token).is_some())
-    };
     let names: Vec<_> = (headers.iter())
-        .filter(|(name, value)| **name != AUTHORIZATION && holds(value.as_bytes()))
+        .filter(|(name, value)| **name != AUTHORIZATION && repeats(value.as_bytes(), token))
         .map(|(name, _)| name.clone())
         .collect();
     for name in names {

@@ -20,18 +20,21 @@ pub use string::{next_char, unescape};
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
     pub max_depth: usize,
-    pub repeated_keys: bool,
+    /// Take repeated keys, and the `NaN` and `Infinity` that Python writes.
+    pub lenient: bool,
+    /// Take any number of values, one after another.
+    pub sequence: bool,
 }
 
 impl Rules {
     /// For input that will be judged and passed on.
     pub fn strict(max_depth: usize) -> Self {
-        Self { max_depth, repeated_keys: false }
+        Self { max_depth, lenient: false, sequence: false }
     }
 
     /// For text that is only scanned, where every copy of a key is scanned alike.
     pub fn lenient(max_depth: usize) -> Self {
-        Self { max_depth, repeated_keys: true }
+        Self { max_depth, lenient: true, sequence: false }
     }
 }
 
@@ -69,7 +72,12 @@ impl<T: AsRef<str>> Document<T> {
     }
 
     pub fn root(&self) -> Value<'_> {
-        Value { text: self.text.as_ref(), nodes: &self.nodes }
+        self.roots().next().unwrap_or(Value { text: "", nodes: &[] })
+    }
+
+    /// The values of a sequence.
+    pub fn roots(&self) -> impl Iterator<Item = Value<'_>> {
+        siblings(self.text.as_ref(), &self.nodes)
     }
 }
 
@@ -152,20 +160,23 @@ impl<'a> Value<'a> {
     }
 
     fn children(self, of: Type) -> impl Iterator<Item = Self> {
-        let mut rest = self.nodes.get(1..).filter(|_| self.ty() == of).unwrap_or_default();
-        std::iter::from_fn(move || {
-            let first = Self { nodes: rest.get(..1)?, ..self };
-            let container = matches!(first.ty(), Type::Array | Type::Object);
-            let held = if container { first.node().extra as usize } else { 0 };
-            let (nodes, after) = rest.split_at_checked(1 + held)?;
-            rest = after;
-            Some(Self { nodes, ..self })
-        })
+        siblings(self.text, self.nodes.get(1..).filter(|_| self.ty() == of).unwrap_or_default())
     }
 
     fn node(self) -> Node {
         self.nodes.first().copied().unwrap_or_default()
     }
+}
+
+fn siblings<'a>(text: &'a str, mut rest: &'a [Node]) -> impl Iterator<Item = Value<'a>> {
+    std::iter::from_fn(move || {
+        let first = Value { text, nodes: rest.get(..1)? };
+        let container = matches!(first.ty(), Type::Array | Type::Object);
+        let held = if container { first.node().extra as usize } else { 0 };
+        let (nodes, after) = rest.split_at_checked(1 + held)?;
+        rest = after;
+        Some(Value { text, nodes })
+    })
 }
 
 #[cfg(test)]

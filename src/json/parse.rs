@@ -12,6 +12,9 @@ pub(super) fn parse(text: &str, rules: Rules) -> Result<Vec<Node>, Error> {
     let nodes = Vec::with_capacity((text.len() / 12).min(256) + 1);
     let mut parser = Parser { text, at, rules, nodes, keys: Vec::new() };
     parser.value(0)?;
+    while rules.sequence && parser.peek().is_some() {
+        parser.value(0)?;
+    }
     match parser.peek() {
         None => Ok(parser.nodes),
         Some(_) => Err(parser.syntax()),
@@ -36,11 +39,16 @@ impl<'a> Parser<'a> {
             Some(b't') if self.rest().starts_with(b"true") => 4,
             Some(b'f') if self.rest().starts_with(b"false") => 5,
             Some(b'n') if self.rest().starts_with(b"null") => 4,
-            _ => number::length(self.rest()).ok_or(self.syntax())?,
+            _ => number::length(self.rest()).or_else(|| self.non_finite()).ok_or(self.syntax())?,
         };
         self.at += length;
         self.push(self.at - length, 0);
         Ok(())
+    }
+
+    fn non_finite(&self) -> Option<usize> {
+        let mut words = ["NaN", "Infinity", "-Infinity"].into_iter().filter(|_| self.rules.lenient);
+        words.find(|word| self.rest().starts_with(word.as_bytes())).map(str::len)
     }
 
     fn container(&mut self, depth: usize, close: u8) -> Result<(), Error> {
@@ -74,7 +82,7 @@ impl<'a> Parser<'a> {
         }
         let start = self.at;
         let (inner, escaped) = self.string()?;
-        if !self.rules.repeated_keys {
+        if !self.rules.lenient {
             let key = if escaped { string::unescape(inner).into() } else { inner.into() };
             self.keys.push((key, start));
         }

@@ -1,13 +1,27 @@
 //! Evaluates a named check on an item.
 
-use crate::call::{Arguments, Item, same_but_for_case};
+use crate::call::{Arguments, Field, Item, Part, Place, Shape, same_but_for_case};
 use crate::config::{Check, Literal, PLACES, Quantifier, Test, normal_path};
 use crate::json::{Scaled, Type, Value};
 
 /// `None` when a value does not fit the check, which a `forbid` that reads it takes as a denial.
-pub(super) fn evaluate(check: &Check, item: &Item) -> Option<bool> {
+pub(super) fn evaluate(check: &Check, item: &Item, declared: &[Field]) -> Option<bool> {
     let (mut count, mut passed, mut places) = (0, 0, 0);
     let first = check.pointer.first();
+    // The upstream may well find fields in a body in which we could not.
+    let unread = |part: &Part| {
+        part.place == Place::Body && !part.raw().is_empty() && part.arguments().is_none()
+    };
+    let is_list = |field: &Field| {
+        item.arguments()
+            .any(|given| given.root.get(&field.name).is_some_and(|value| value.ty() == Type::Array))
+    };
+    let mut single = declared.iter().filter(|field| {
+        first.is_some_and(|step| **step == *field.name) && !matches!(field.shape, Shape::List(_))
+    });
+    if item.parts.iter().any(unread) || single.any(is_list) {
+        return None;
+    }
     for arguments in item.arguments() {
         let (root, before) = (arguments.root, count);
         let scalar = !matches!(root.ty(), Type::Object | Type::Array);
@@ -24,7 +38,7 @@ pub(super) fn evaluate(check: &Check, item: &Item) -> Option<bool> {
         places += usize::from(count > before);
     }
     // With the field in both the query and the body, nobody knows which the upstream will take.
-    if places > 1 {
+    if places > 1 || (count == 0 && item.unscanned) {
         return None;
     }
     let holds = match check.quantifier {

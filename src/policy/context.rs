@@ -54,6 +54,7 @@ impl Builder {
         let Question { subject, item, dlp } = question;
         let caller = &subject.caller;
         let on_memory = matches!(subject.action, Action::Write | Action::Read | Action::Delete);
+        let declared = slice.situation.input.as_ref().map(Shape::fields).unwrap_or_default();
         let mut context = Record::new();
         let mut put = |name: &'static str, value: &mut dyn FnMut(&Needs) -> Option<Value>| {
             context.extend(
@@ -77,8 +78,9 @@ impl Builder {
         put("item", &mut |_| item.provenance.as_ref().and_then(stored_item));
         put("checks", &mut |needs| {
             let needed = all_checks.iter().filter(|(name, _)| needs.of(name).is_some());
-            let results =
-                needed.filter_map(|(name, check)| self.check(name, checks::evaluate(check, item)));
+            let results = needed.filter_map(|(name, check)| {
+                self.check(name, checks::evaluate(check, item, declared))
+            });
             Some(record(results.collect()))
         });
         put("input", &mut |needs| {

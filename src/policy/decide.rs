@@ -16,9 +16,7 @@ use cedar_policy_core::extensions::Extensions;
 use super::context::{Builder, Fault};
 use super::rule::{Rule, in_scope};
 use super::{PolicySet, Slice, reads, schema};
-use crate::call::{
-    Action, Code, Decision, Item, Kind, Name, Observed, RuleError, Subject, Verdict,
-};
+use crate::call::{Code, Decision, Item, Kind, Name, Observed, RuleError, Subject, Verdict};
 use crate::clock::Time;
 
 /// Up to this many numbers are judged in every mix of rounded down and up. More are judged all
@@ -52,6 +50,36 @@ pub fn decide(question: &Question<'_>, policies: &PolicySet, now: Time) -> Verdi
     others.fold(rounded_down, |verdict, round_up| verdict.and(judge(round_up).0))
 }
 
+/// False when the subject is denied whatever its content, its session and the time.
+pub fn could_allow(subject: &Subject, policies: &PolicySet) -> bool {
+    let slice = policies.slices.get(&(subject.action.clone(), subject.resource.clone()));
+    let Some((slice, principal)) = slice.zip(schema::uid("Agent", &subject.caller.agent)) else {
+        return false;
+    };
+    let known = Context::Value(Arc::new([("tool".into(), (*subject.tool.judged).into())].into()));
+    let evaluator = evaluator(policies, slice, &principal, known);
+    let leaf = &mut |expr: &Expr, _| match reads::of(expr).iter().all(|read| read.path == ["tool"])
+    {
+        true => holds(expr, &evaluator, &[]).ok(),
+        false => None,
+    };
+    let mut permitted = !subject.action.needs_permit();
+    for rule in slice.rules.iter().filter_map(|&index| policies.rules.get(index)) {
+        if rule.shadow || !in_scope(&rule.principal, &principal, &policies.entities) {
+            continue;
+        }
+        match rule
+            .policy
+            .non_scope_constraints()
+            .map_or(Some(true), |condition| reads::settle(condition, None, leaf))
+        {
+            Some(true) if rule.forbids && !rule.is_liftable(&subject.action) => return false,
+            matches => permitted |= !rule.forbids && matches != Some(false),
+        }
+    }
+    permitted
+}
+
 /// The rules that matched, and those that could not be evaluated, with the reason.
 type Matches<'a> = Vec<(&'a Rule, Option<String>)>;
 
@@ -62,11 +90,7 @@ fn evaluate<'a>(
     context: Context,
     faults: &[Fault],
 ) -> Matches<'a> {
-    let [agent, action, resource] =
-        [principal, &slice.situation.action_uid, &slice.situation.resource_uid]
-            .map(|uid| EntityUIDEntry::Known { euid: uid.clone(), loc: None });
-    let request = Request::new_unchecked(agent, action, resource, Some(context));
-    let evaluator = Evaluator::new(request, &policies.entities, Extensions::all_available());
+    let evaluator = evaluator(policies, slice, principal, context);
     let rules = slice.rules.iter().filter_map(|&index| policies.rules.get(index));
     let judge = |rule: &'a Rule| match rule
         .policy
@@ -81,6 +105,19 @@ fn evaluate<'a>(
         .filter(|rule| in_scope(&rule.principal, principal, &policies.entities))
         .filter_map(judge)
         .collect()
+}
+
+fn evaluator<'a>(
+    policies: &'a PolicySet,
+    slice: &Slice,
+    principal: &Arc<EntityUID>,
+    context: Context,
+) -> Evaluator<'a> {
+    let [agent, action, resource] =
+        [principal, &slice.situation.action_uid, &slice.situation.resource_uid]
+            .map(|uid| EntityUIDEntry::Known { euid: uid.clone(), loc: None });
+    let request = Request::new_unchecked(agent, action, resource, Some(context));
+    Evaluator::new(request, &policies.entities, Extensions::all_available())
 }
 
 /// Evaluates a condition. Reaching a faulty field is an error, even with `has`, which Cedar would
@@ -128,7 +165,7 @@ fn conclude(question: &Question<'_>, matches: &Matches<'_>) -> Verdict {
 
 /// The decision table, from its first row down.
 fn apply_table(question: &Question<'_>, matches: &Matches<'_>, with_shadow: bool) -> Verdict {
-    let receiving = question.subject.action == Action::Receive;
+    let action = &question.subject.action;
     let rules = || matches.iter().filter(|(rule, _)| with_shadow || !rule.shadow);
     let matching = |test: &dyn Fn(&Rule) -> bool| -> Vec<&Rule> {
         rules()
@@ -136,11 +173,11 @@ fn apply_table(question: &Question<'_>, matches: &Matches<'_>, with_shadow: bool
             .map(|(rule, _)| *rule)
             .collect()
     };
-    let liftable =
-        |rule: &Rule| if rule.approval.is_some() { !receiving } else { rule.sanitize.is_some() };
 
-    let denying =
-        || rules().filter(|(rule, error)| rule.forbids && (error.is_some() || !liftable(rule)));
+    let denying = || {
+        rules()
+            .filter(|(rule, error)| rule.forbids && (error.is_some() || !rule.is_liftable(action)))
+    };
     if let Some((rule, error)) = denying().next() {
         let (code, reason) = match error {
             Some(error) => {
@@ -156,8 +193,8 @@ fn apply_table(question: &Question<'_>, matches: &Matches<'_>, with_shadow: bool
         );
     }
     let permits = matching(&|rule| !rule.forbids);
-    if permits.is_empty() && !receiving {
-        let Subject { caller, action, resource, .. } = question.subject;
+    if permits.is_empty() && action.needs_permit() {
+        let Subject { caller, resource, .. } = question.subject;
         let mut reason = format!(
             "no policy permits `{}` to do `{}` on `{}`",
             caller.agent,

@@ -65,13 +65,18 @@ fn walk(folder: &Path, depth: usize, files: &mut Vec<(PathBuf, Metadata)>) -> io
             continue;
         }
         let path = entry.path();
-        if path.is_dir() {
+        // A broken link may have led to a folder of `forbid`s, so it is never passed over.
+        let named =
+            |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
+        let (metadata, name) = (
+            fs::metadata(&path).map_err(named)?,
+            entry.file_name().to_string_lossy().to_lowercase(),
+        );
+        if metadata.is_dir() {
             walk(&path, depth + 1, files)?;
-        } else if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("cedar")) {
-            let named = |error: io::Error| {
-                io::Error::new(error.kind(), format!("{}: {error}", path.display()))
-            };
-            let metadata = fs::metadata(&path).map_err(named)?;
+        } else if name.ends_with(".cedar.txt") {
+            return Err(named(io::Error::other("this would not be loaded; remove the `.txt`")));
+        } else if name.ends_with(".cedar") {
             files.push((path, metadata));
         }
     }

@@ -1,6 +1,6 @@
 //! The mistakes that Cedar's strict validation lets through.
 
-use cedar_policy_core::ast::{BinaryOp, EntityUID, Expr, ExprKind, Literal, UnaryOp};
+use cedar_policy_core::ast::{BinaryOp, EntityUID, Expr, ExprKind, Literal};
 use smol_str::SmolStr;
 
 use super::reads::{self, path_of, tested_path};
@@ -21,7 +21,7 @@ pub(super) fn check(rule: &Rule, situations: &[&Situation], config: &Config) -> 
                     problems.extend(comparison(rule, *op, one, other, situations, config));
                 }
             }
-            _ => {}
+            _ => problems.extend(undeclared(rule, expr, situations)),
         }
     }
     if rule.forbids {
@@ -49,6 +49,21 @@ fn entity(rule: &Rule, uid: &EntityUID, config: &Config) -> Option<Problem> {
     let name: &str = uid.eid().as_ref();
     let problem = || rule.error(uid.loc(), format!("`{name}` is not {what} in the config"));
     (!known.contains(&name)).then(|| problem().suggest(name, known))
+}
+
+/// Cedar takes `has` on a field that nothing declares for false, so a misspelt one never matches.
+fn undeclared(rule: &Rule, expr: &Expr, situations: &[&Situation]) -> Option<Problem> {
+    let path = tested_path(expr)?;
+    let [input, parents @ .., name] = path.as_slice() else { return None };
+    let descend = |shape| {
+        parents.iter().try_fold(shape, |shape: &Shape, parent| Some(&shape.field(parent)?.shape))
+    };
+    let shapes = situations.iter().filter_map(|situation| descend(situation.input.as_ref()?));
+    let known: Vec<_> = shapes.flat_map(Shape::fields).map(|field| &*field.name).collect();
+    let message =
+        format!("no tool that this policy applies to has a field `{name}` that rules can see");
+    (input == "input" && !known.contains(&name.as_str()))
+        .then(|| rule.error(expr.source_loc(), message).suggest(name, known))
 }
 
 /// Checks the literals in `other` against the values that `one` can have.
@@ -115,7 +130,11 @@ fn omissions(rule: &Rule, situations: &[&Situation]) -> Vec<Problem> {
             situation.input.as_ref().is_some_and(|input| is_optional(input, fields))
         };
         let mut signs = Vec::new();
-        let without = evaluate_without(condition, path, Some(true), &mut signs);
+        let without = reads::settle(condition, Some(true), &mut |expr, sign| {
+            tested_path(expr).filter(|tested| tested.starts_with(path))?;
+            signs.push(sign);
+            Some(false)
+        });
         rule.reads.iter().any(|read| read.whole && read.path.starts_with(path))
             && situations.iter().any(optional)
             && without.map_or(signs.iter().all(|sign| *sign == Some(true)), |matches| !matches)
@@ -134,39 +153,5 @@ fn omissions(rule: &Rule, situations: &[&Situation]) -> Vec<Problem> {
 
 fn is_optional(shape: &Shape, path: &[SmolStr]) -> bool {
     let Some((name, rest)) = path.split_first() else { return false };
-    let field = shape.fields().iter().find(|field| *field.name == **name);
-    field.is_some_and(|field| field.optional || is_optional(&field.shape, rest))
-}
-
-/// The value of a condition when `path` is absent, if that settles it. For each `has` on the path,
-/// `signs` gains whether its being true helps the condition to hold.
-fn evaluate_without(
-    expr: &Expr,
-    path: &[SmolStr],
-    sign: Option<bool>,
-    signs: &mut Vec<Option<bool>>,
-) -> Option<bool> {
-    let mut value = |expr, sign| evaluate_without(expr, path, sign, signs);
-    let settled_by = |decisive, values: [Option<bool>; 2]| match values {
-        _ if values.contains(&Some(decisive)) => Some(decisive),
-        [Some(_), Some(_)] => Some(!decisive),
-        _ => None,
-    };
-    match expr.expr_kind() {
-        ExprKind::Lit(Literal::Bool(constant)) => Some(*constant),
-        ExprKind::And { left, right } => settled_by(false, [value(left, sign), value(right, sign)]),
-        ExprKind::Or { left, right } => settled_by(true, [value(left, sign), value(right, sign)]),
-        ExprKind::UnaryApp { op: UnaryOp::Not, arg } => {
-            value(arg, sign.map(|sign| !sign)).map(|v| !v)
-        }
-        ExprKind::If { test_expr, then_expr, else_expr } => {
-            let taken = if value(test_expr, None)? { then_expr } else { else_expr };
-            value(taken, sign)
-        }
-        _ if tested_path(expr).is_some_and(|tested| tested.starts_with(path)) => {
-            signs.push(sign);
-            Some(false)
-        }
-        _ => None,
-    }
+    shape.field(name).is_some_and(|field| field.optional || is_optional(&field.shape, rest))
 }

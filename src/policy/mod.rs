@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use cedar_policy_core::entities::Entities;
 
-pub use decide::{Question, decide};
+pub use decide::{Question, could_allow, decide};
 pub use files::{Stamp, read_sources};
 pub use schema::schema_text;
 
@@ -101,6 +101,15 @@ impl PolicySet {
     /// Whether any policy can apply to this action on this resource.
     pub fn has_rules(&self, action: Action, resource: &Resource) -> bool {
         self.slices.get(&(action, resource.clone())).is_some_and(|slice| !slice.rules.is_empty())
+    }
+
+    /// Whether any of those policies is enforced.
+    pub fn enforces(&self, action: Action, resource: &Resource) -> bool {
+        let slice = self.slices.get(&(action, resource.clone()));
+        slice
+            .iter()
+            .flat_map(|slice| &slice.rules)
+            .any(|&index| self.rules.get(index).is_some_and(|rule| !rule.shadow))
     }
 
     /// The declared arguments of a tool.

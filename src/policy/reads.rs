@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cedar_policy_core::ast::{Expr, ExprKind, Var};
+use cedar_policy_core::ast::{Expr, ExprKind, Literal, UnaryOp, Var};
 use smol_str::SmolStr;
 
 /// A use of `context.a.b`, as its attributes.
@@ -53,6 +53,35 @@ pub(super) fn tested_path(expr: &Expr) -> Option<Vec<SmolStr>> {
         _ => return None,
     };
     Some([path_of(expr)?, attrs].concat())
+}
+
+/// The value of a condition, where `leaf` knows the values of only some of its parts.
+///
+/// `leaf` is also told whether its part being true helps the whole to hold, starting from `sign`.
+pub(super) fn settle(
+    expr: &Expr,
+    sign: Option<bool>,
+    leaf: &mut dyn FnMut(&Expr, Option<bool>) -> Option<bool>,
+) -> Option<bool> {
+    let mut value = |expr, sign| settle(expr, sign, leaf);
+    let settled_by = |decisive, values: [Option<bool>; 2]| match values {
+        _ if values.contains(&Some(decisive)) => Some(decisive),
+        [Some(_), Some(_)] => Some(!decisive),
+        _ => None,
+    };
+    match expr.expr_kind() {
+        ExprKind::Lit(Literal::Bool(constant)) => Some(*constant),
+        ExprKind::And { left, right } => settled_by(false, [value(left, sign), value(right, sign)]),
+        ExprKind::Or { left, right } => settled_by(true, [value(left, sign), value(right, sign)]),
+        ExprKind::UnaryApp { op: UnaryOp::Not, arg } => {
+            value(arg, sign.map(|sign| !sign)).map(|v| !v)
+        }
+        ExprKind::If { test_expr, then_expr, else_expr } => {
+            let taken = if value(test_expr, None)? { then_expr } else { else_expr };
+            value(taken, sign)
+        }
+        _ => leaf(expr, sign),
+    }
 }
 
 fn children(expr: &Expr) -> Vec<&Expr> {

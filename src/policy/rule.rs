@@ -174,10 +174,15 @@ impl Rule {
         problems
     }
 
+    /// Whether an annotation makes this `forbid` less than a denial.
+    pub fn is_liftable(&self, action: &Action) -> bool {
+        if self.approval.is_some() { action.needs_permit() } else { self.sanitize.is_some() }
+    }
+
     /// Whether the policy's scope takes in this action and resource.
     pub fn covers(&self, situation: &Situation, entities: &Entities) -> bool {
         // A reply needs no `permit`, and one that counted would have replies held back for nothing.
-        if situation.action == Action::Receive && !self.forbids {
+        if !situation.action.needs_permit() && !self.forbids {
             return false;
         }
         let action = &situation.action_uid;
@@ -237,7 +242,14 @@ fn locate(source: &Source, fallback: Range<usize>, diagnostic: &dyn Diagnostic) 
     let span =
         label.as_ref().map_or(fallback, |label| label.offset()..label.offset() + label.len());
     let problem = source.error(span, diagnostic.to_string());
+    let decimals =
+        r#"decimals are compared with methods, as in `amount.greaterThan(decimal("5.0"))`"#;
     let help = diagnostic.help().map(|help| help.to_string());
+    let help = if diagnostic.to_string().contains("saw decimal") {
+        Some(decimals.to_owned())
+    } else {
+        help
+    };
     match help.or(label.and_then(|label| label.label().map(str::to_owned))) {
         Some(help) => problem.help(help),
         None => problem,

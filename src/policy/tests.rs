@@ -195,6 +195,7 @@ fn mistakes_are_refused_with_their_line_and_a_hint() {
         (forbid("", "[\"ssn\", \"crad\"].containsAny(context.dlp)"), "did you mean `card`"),
         (forbid("", "context.tool == \"refnud\""), "did you mean `refund`"),
         (forbid("", "principal == Agent::\"biling\""), "did you mean `billing`"),
+        (forbid("", "context.input has tag"), "did you mean `tags`"),
         (forbid("@sanitise", "true"), "did you mean `@sanitize`"),
         (forbid("@Shadow", "true"), "did you mean `@shadow`"),
         (forbid("@sanitize(\"email, phon\")", "true"), "did you mean `phone`"),

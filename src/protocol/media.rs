@@ -60,13 +60,19 @@ pub(super) fn read_request(
     }
     if media == Media::Json || text.is_some_and(json::opens_container) {
         match Part::json(body.clone(), Rules::strict(max_depth)) {
-            Ok(_) if media == Media::Form && body.contains(&b'&') => {
+            Ok(_)
+                if media == Media::Form
+                    && (body.contains(&b'&') || (body.contains(&b';') && body.contains(&b'='))) =>
+            {
                 let reason =
                     "the body reads both as JSON and as a form; send JSON as application/json";
                 return Err(Refusal::new(Code::Ambiguous, reason));
             }
             Ok(part) => return Ok(Item::of(part)),
-            Err(_) if media == Media::JsonLines => {}
+            Err(_) if media == Media::JsonLines && !has_fields => {
+                return Part::json(body, Rules { sequence: true, ..Rules::strict(max_depth) })
+                    .map(Item::of);
+            }
             // Lenient parsers take `{"a":1} rest` and the like for JSON.
             Err(refusal)
                 if media == Media::Json
@@ -83,9 +89,7 @@ pub(super) fn read_request(
         Media::Text if text.is_none() => {
             Err(Refusal::new(Code::Malformed, "the body is not UTF-8 text"))
         }
-        Media::Text if !has_fields || !text.is_some_and(json::opens_container) => {
-            Ok(Item::of(Part::text(body)))
-        }
+
         _ if has_fields => unsupported(
             "this tool's fields are read from JSON or a URL-encoded form; set the Content-Type to one of those",
         ),
@@ -103,7 +107,9 @@ pub(super) fn read_reply(body: Bytes, media: Media, max_depth: usize) -> Item {
     match (json, media) {
         (Some(Ok(part)), _) => Item::of(part),
         // Its escapes stay closed, so a value may be missed.
-        (Some(Err(refusal)), _) if refusal.code == Code::TooDeep => {
+        (Some(Err(refusal)), _)
+            if !body.is_empty() && (media == Media::Json || refusal.code == Code::TooDeep) =>
+        {
             Item { unscanned: true, ..Item::of(Part::text(body)) }
         }
         (_, Media::Form) if let Ok(part) = Part::form(Place::Body, body.clone(), max_depth) => {

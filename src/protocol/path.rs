@@ -13,7 +13,7 @@ use crate::call::{Code, Refusal, vocabulary};
 pub(super) struct Path {
     pub segments: Vec<String>,
     pub trailing_slash: bool,
-    /// What remains of the path as it was sent, unless it had dot segments.
+    /// What remains of the path as it was sent, unless it had `..`, which could leave the upstream's URL.
     sent: Option<String>,
     malformed: bool,
 }
@@ -29,6 +29,7 @@ impl Path {
             path.trailing_slash = matches!(normal.as_str(), "" | "." | "..");
             match normal.as_str() {
                 "" => {}
+                "." if path.segments.first().is_some_and(|first| first != "v1") => {}
                 "." => path.sent = None,
                 ".." => path.sent = path.segments.pop().and(None),
                 _ => path.segments.push(normal),

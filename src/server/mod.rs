@@ -27,7 +27,7 @@ use crate::protocol::Front;
 use crate::source::Problem;
 use crate::state::Embedded;
 use crate::telemetry::Telemetry;
-use crate::trace::Trace;
+use crate::trace::{Checked, Trace};
 use detach::Detachable;
 use listener::Listener;
 
@@ -132,10 +132,12 @@ impl Node {
     ) -> Result<Self, Problem> {
         let scanner = Scanner::new().map_err(|error| Problem::error(error.to_string()))?;
         let telemetry = Telemetry::start(&config.telemetry)?;
-        let (store, recovery) = Embedded::open(&data, config.trace)?;
-        let trace = Trace::open(&data, config.trace, recovery.cited)?;
-        if recovery.torn > 0 {
-            trace.torn_tail_cut("journal", recovery.torn);
+        let checked = Checked::read(&data)?;
+        let (store, torn) =
+            Embedded::open(&data, config.trace, checked.last_write, checked.size())?;
+        let trace = Trace::open(checked, config.trace)?;
+        if torn > 0 {
+            trace.torn_tail_cut("journal", torn);
         }
         data.finish_setup()?;
         let (policies, keys, store) =

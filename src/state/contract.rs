@@ -84,7 +84,7 @@ async fn the_embedded_store_keeps_the_contract() {
     let dir = tempfile::tempdir().unwrap();
     let data = DataFolder::open(dir.path()).unwrap();
     let settings = crate::config::Trace { segment_size: 600, ..Default::default() };
-    let open = || Embedded::open(&data, settings).unwrap().0;
+    let open = || Embedded::open(&data, settings, None, 1).unwrap().0;
     let store = open();
     a_batch_is_all_or_nothing(&store).await;
     a_counter_never_passes_its_limit(&store).await;

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use super::merkle::Frontier;
 use super::note::{Checkpoint, Verifier};
 use super::queue::{Effect, Entry};
-use super::read::{Fault, Header, Stored};
+use super::read::{Fault, Header, Stored, Walk};
 use super::record::Summary;
+use crate::call::Executed;
 use crate::keys::{self, DataFolder, Keys};
-use crate::segment::{self, Appender};
+use crate::segment::{self, Appender, Folder};
 use crate::source::Problem;
 
 /// Room for a commit line.
@@ -30,17 +31,23 @@ pub(super) struct Log {
     sealed: Vec<u8>,
 }
 
-impl Log {
-    /// Checks the newest segment and continues it. Also gives the length of the torn tail it cut.
-    pub fn open(
-        data: &DataFolder,
-        segment_size: u64,
-        cited: Option<u64>,
-    ) -> Result<(Self, usize), Problem> {
+/// A trace whose newest segment has been checked, and not yet changed.
+#[derive(Debug)]
+pub struct Checked {
+    folder: Folder,
+    keys: Arc<Keys>,
+    verifier: Verifier,
+    walk: Walk,
+    open: BTreeSet<u64>,
+    /// The newest decision in that segment whose write to the store was acknowledged.
+    pub last_write: Option<u64>,
+}
+
+impl Checked {
+    /// Starts the trace first, in a new data folder.
+    pub fn read(data: &DataFolder) -> Result<Self, Problem> {
         let (folder, keys) = (data.layout.trace(), data.keys.clone());
-        let failed = |error: io::Error| {
-            Problem::error(format!("cannot open the trace in {}: {error}", folder.path.display()))
-        };
+        let failed = |error| failure(&folder, &error);
         let damaged = |fault: Fault| {
             Problem::error(format!("the trace is damaged: {fault}")).help(
                 "nothing was changed; restore the data folder, or move it aside to start a new log",
@@ -57,28 +64,48 @@ impl Log {
         let stored = Stored::open(folder.clone()).map_err(damaged)?;
         let verifier = Verifier::of(stored.origin(), &keys.signing);
         let mut walk = stored.walk_newest().map_err(damaged)?;
-        let mut open = walk.open_at_start();
+        let (mut open, mut writes, mut last_write) = (walk.open_at_start(), BTreeSet::new(), None);
         while walk.advance().map_err(damaged)? {
             for summary in walk.records().filter_map(|r| serde_json::from_slice(r.bytes).ok()) {
                 match summary {
-                    Summary { admitted: true, seq, .. } => open.insert(seq),
-                    Summary { call: Some(call), kind, .. } if kind == "outcome" => {
-                        open.remove(&call)
+                    Summary { admitted: true, seq, versions_written, .. } => {
+                        open.insert(seq);
+                        writes.extend(versions_written.map(|_| seq));
                     }
-                    _ => false,
-                };
+                    Summary { call: Some(call), executed: Some(executed), .. } => {
+                        open.remove(&call);
+                        let applied = writes.remove(&call) && executed == Executed::Yes;
+                        last_write = last_write.max(applied.then_some(call));
+                    }
+                    _ => {}
+                }
             }
         }
         walk.check_signature(&verifier).map_err(damaged)?;
-        if cited >= Some(walk.tree().size()) {
-            let cause = "it is missing, and the journal cites it or a later one".into();
-            return Err(damaged(Fault::Record { seq: walk.tree().size(), cause }));
-        }
-        let appender = Appender::resume(folder.clone(), walk.end()).map_err(failed)?;
-        let (tree, checkpoint) = (walk.tree().clone(), walk.checkpoint().clone());
-        let sealed = Vec::new();
-        let log = Self { keys, verifier, appender, segment_size, tree, checkpoint, open, sealed };
-        Ok((log, walk.torn()))
+        Ok(Self { folder, keys, verifier, walk, open, last_write })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.walk.tree().size()
+    }
+}
+
+fn failure(folder: &Folder, error: &io::Error) -> Problem {
+    Problem::error(format!("cannot open the trace in {}: {error}", folder.path.display()))
+}
+
+impl Log {
+    /// Continues the newest segment. Also gives the length of the torn tail that it cut.
+    pub fn resume(checked: Checked, segment_size: u64) -> Result<(Self, usize), Problem> {
+        let Checked { folder, keys, verifier, walk, open, .. } = checked;
+        let appender = Appender::resume(folder.clone(), walk.end())
+            .map_err(|error| failure(&folder, &error))?;
+        let (tree, checkpoint, sealed) =
+            (walk.tree().clone(), walk.checkpoint().clone(), Vec::new());
+        Ok((
+            Self { keys, verifier, appender, segment_size, tree, checkpoint, open, sealed },
+            walk.torn(),
+        ))
     }
 
     pub fn verifier(&self) -> &Verifier {

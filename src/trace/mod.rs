@@ -21,6 +21,7 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::sync::oneshot;
 
+pub use log::Checked;
 pub use note::{Checkpoint, Verifier};
 pub use proof::Proof;
 pub use read::{Fault, Stored};
@@ -31,7 +32,6 @@ pub use writer::Receipt;
 use crate::call::{Code, Executed, Refusal};
 use crate::clock::Time;
 use crate::config;
-use crate::keys::DataFolder;
 use crate::source::Problem;
 use queue::{Effect, Entry, Queue};
 use record::Encoded;
@@ -64,14 +64,9 @@ pub struct Counters {
 }
 
 impl Trace {
-    /// Recovers the trace of a data folder and starts its writer. `cited` is the newest record
-    /// that the journal cites, which was therefore acknowledged.
-    pub fn open(
-        folder: &DataFolder,
-        settings: config::Trace,
-        cited: Option<u64>,
-    ) -> Result<Self, Problem> {
-        let (log, torn) = log::Log::open(folder, settings.segment_size as u64, cited)?;
+    /// Recovers a trace and starts its writer.
+    pub fn open(checked: Checked, settings: config::Trace) -> Result<Self, Problem> {
+        let (log, torn) = log::Log::resume(checked, settings.segment_size as u64)?;
         let shared = Arc::new(Shared {
             verifier: log.verifier().clone(),
             queue: Queue::default(),

@@ -69,7 +69,12 @@ impl Proof {
         };
         let Checkpoint { size, root, .. } = self.checkpoint(verifier)?;
         let holds = merkle::verify_inclusion(seq, size, &leaf_hash(record), &self.hashes, &root);
-        holds.then_some(seq).ok_or_else(|| Fault::at(seq, "it does not match its proof"))
+        holds.then_some(seq).ok_or_else(|| {
+            Fault::at(
+                seq,
+                "it does not match its proof; the file must hold its line exactly as listed",
+            )
+        })
     }
 
     /// Checks that the proof's checkpoint extends `old`, and gives it.

@@ -175,6 +175,8 @@ pub struct Summary {
     pub call: Option<u64>,
     #[serde(default)]
     pub admitted: bool,
+    pub executed: Option<Executed>,
+    pub versions_written: Option<serde::de::IgnoredAny>,
 }
 
 /// A record as JSON, still without its `seq`. What does not fit is in `continuations`.

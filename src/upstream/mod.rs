@@ -167,7 +167,11 @@ impl Upstream {
         // Nothing was sent yet, so the cause cannot quote a request.
         let cause =
             std::iter::successors(Some(error as &dyn Error), |error| (*error).source()).last();
-        let cause = cause.map(ToString::to_string).unwrap_or_default();
+        let mut cause = cause.map(ToString::to_string).unwrap_or_default();
+        if cause.contains("CaUsedAsEndEntity") {
+            cause = "its certificate is an authority's; give it one with basicConstraints=CA:FALSE"
+                .into();
+        }
         Refusal::new(
             Code::UpstreamUnreachable,
             format!("cannot connect to the upstream `{}`: {cause}", self.name),

@@ -236,3 +236,21 @@ fn a_second_gateway_on_the_same_folder_is_refused() {
     assert_has(gateway.failure("serve"), "in use by another gateway");
     gateway.refund("{}").expect(200);
 }
+
+#[test]
+fn a_log_that_lost_whole_batches_is_found_out_by_the_other() {
+    for (file, settings, cause) in [
+        (TRACE, "", "the trace lacks"),
+        (JOURNAL, "", "lacks the write"),
+        (JOURNAL, "trace.segment_size = 900", "cut short"),
+    ] {
+        let mut gateway = Gateway::start(settings, &[PERMIT_ALL]);
+        let early = gateway.read(file);
+        for _ in 0..3 {
+            gateway.outcome_of(&gateway.put("k", r#"{"value":1}"#).expect(200));
+        }
+        gateway.kill();
+        gateway.write(file, early);
+        assert_has(gateway.failure("serve"), cause);
+    }
+}

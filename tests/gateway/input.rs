@@ -76,6 +76,9 @@ fn what_could_be_read_in_two_ways_is_refused() {
         (post("").form("amount=5&amount[]=9000"), 400, "`amount` is given more than once"),
         (post("").form("amount=5&x=1;amount=9000"), 400, "`amount` is given more than once"),
         (post("").form(r#"{"amount":5,"x":"&amount=9000&"}"#), 400, "both as JSON and as a form"),
+        (post("").form("amount=5&+amount=9000"), 400, "another letter case or spelling"),
+        (post("").body("text/plain", "amount=9000"), 415, "JSON or a URL-encoded form"),
+        (gateway.request(&format!("GET /web/a?key={TOKEN}")), 401, "also in the URL"),
         (post("").form("amount=5&_method=DELETE"), 400, "_method"),
         (post("").json(r#"[{"amount":5},{"amount":9000}]"#), 400, "batch"),
         (post("").json(r#"{"amount":5}{"amount":9000}"#), 400, "invalid JSON at byte 12"),
@@ -170,6 +173,13 @@ fn sanitizing_splices_only_the_changed_strings() {
     let seen = gateway.tool.last();
     assert_eq!(seen.line, "POST /u/%5BREDACTED%3Aemail%5D/x?a=1&q=hi+%5BREDACTED%3Aemail%5D");
     assert_eq!(seen.body, "ssn=%5BREDACTED%3Assn%5D&b=%7e");
+
+    gateway
+        .request("POST /web/a")
+        .body("application/x-ndjson", "[1]\n[\"a\\u0040example.com\"]\n")
+        .send()
+        .expect(200);
+    assert_eq!(gateway.tool.last().body, "[1]\n[\"[REDACTED:email]\"]\n");
 
     gateway.request("GET /pay/customers/ana%40example.com.json").send().expect(200);
     assert_eq!(gateway.tool.last().line, "GET /customers/%5BREDACTED%3Aemail%5D.json");

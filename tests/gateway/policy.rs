@@ -208,3 +208,34 @@ fn a_record_that_is_too_long_continues_in_the_next() {
     );
     gateway.output("trace export out");
 }
+
+#[test]
+fn a_check_never_passes_for_want_of_fields_that_could_not_be_read() {
+    let rule = r#"forbid (principal, action in Action::"call", resource) unless { context.checks.internal };"#;
+    let gateway = Gateway::start(
+        r#"checks.internal = { all = "/to", matches = '@example\.com$' }"#,
+        &[PERMIT_ALL, rule],
+    );
+    let lines = "{\"to\":\"a@example.org\"}\n{}\n";
+    for (label, body) in [
+        ("application/x-ndjson", lines),
+        ("", "to=a"),
+        ("multipart/form-data; boundary=b", "--b--"),
+    ] {
+        gateway.request("POST /web/a").body(label, body).send().refused(403, "does not fit");
+    }
+    gateway.request("GET /web/a?to=a@example.com&to[b]=c").send().refused(403, "does not fit");
+    gateway.refund(r#"{"to":["a@example.com"]}"#).refused(403, "does not fit");
+    gateway.request("GET /web/a?page=1&page[size]=2").send().expect(200);
+}
+
+#[test]
+fn a_broken_link_does_not_drop_the_policies_behind_it() {
+    let mut gateway = Gateway::prepare("", &[PERMIT_ALL]);
+    gateway.write("team/cap.cedar", CAP);
+    symlink("../team", gateway.path("policies/team")).unwrap();
+    gateway.run();
+    std::fs::rename(gateway.path("team"), gateway.path("moved")).unwrap();
+    gateway.record_with(json!({"event": "policy_rejected"}));
+    gateway.refund(r#"{"amount":9000}"#).expect(403);
+}

@@ -197,3 +197,39 @@ fn replies_without_a_body_keep_their_headers() {
     gateway.tool.answers(204, &[], "");
     gateway.request("DELETE /web/a").send().expect(204);
 }
+
+#[test]
+fn json_that_is_not_quite_json_is_still_opened_or_else_unscanned() {
+    let rule =
+        r#"forbid (principal, action == Action::"receive", resource) when { context.unscanned };"#;
+    let gateway = Gateway::start("", &[PERMIT_ALL, SANITIZE_REPLIES, rule]);
+    gateway.tool.answers(200, JSON, r#"[NaN,"ana\u0040example.com"]"#);
+    assert_eq!(gateway.refund("{}").text(), r#"[NaN,"[REDACTED:email]"]"#);
+    gateway.tool.answers(200, JSON, r#"["ana\u0040example.com",]"#);
+    gateway.refund("{}").refused(403, "withheld");
+}
+
+#[test]
+fn a_private_key_is_held_back_until_its_last_line() {
+    let gateway = Gateway::start("", &[PERMIT_ALL, SANITIZE_REPLIES]);
+    let feed = gateway.tool.streams(TEXT);
+    feed.send("-----BEGIN PRIVATE KEY-----\nbWFkZQ==\n");
+    let mut reply = gateway.request("GET /web/a").open();
+    feed.send("dXA=\n-----END PRIVATE KEY-----\n");
+    reply.read_until("\n");
+    assert_eq!(reply.text(), "[REDACTED:secret]\n");
+}
+
+#[test]
+fn a_stream_is_judged_by_its_events_unless_nothing_could_pass() {
+    let rules = r#"forbid (principal, action == Action::"receive", resource) unless { context.checks.public };
+forbid (principal, action == Action::"receive", resource == Upstream::"pay");"#;
+    let gateway = Gateway::start(
+        r#"checks.public = { any = "/level", one_of = ["public"] }"#,
+        &[PERMIT_ALL, rules],
+    );
+    let event = "event: note\ndata: {\"level\":\"public\"}\n\n";
+    gateway.tool.answers(200, EVENTS, event);
+    assert_eq!(gateway.request("GET /web/a").send().text(), event);
+    gateway.refund("{}").refused(403, "withheld");
+}

@@ -14,7 +14,7 @@ fn the_same_bytes_flow_and_the_record_says_what_would_have_happened() {
         ("/refunds", r#"{"amount":1,"amount":2}"#, "ambiguous"),
         ("/refunds", "{", "malformed"),
         ("/refunds", &oversized, "too_large"),
-        ("/undeclared", "{}", "unknown_tool"),
+        ("/./undeclared", "{}", "unknown_tool"),
         ("/a%2fb", "{}", "ambiguous"),
     ];
     for (target, body, code) in cases {
@@ -85,4 +85,11 @@ fn one_policy_can_be_on_trial() {
     let record = gateway.decision_of(&gateway.refund(r#"{"amount":9000}"#).expect(200));
     assert_eq!((&record["decision"], &record["enforced"]), (&json!("allow"), &json!(true)));
     assert_eq!(record["shadow"], json!({"decision": "deny", "policy_ids": ["cap"]}));
+}
+
+#[test]
+fn a_policy_on_trial_holds_no_reply_back() {
+    let gateway = Gateway::start("", &[PERMIT_ALL, "@shadow ", NO_CARDS_BACK]);
+    gateway.tool.answers(200, &[("content-encoding", "br")], "unreadable");
+    assert_eq!(gateway.refund("{}").expect(200).text(), "unreadable");
 }

@@ -1,6 +1,7 @@
 //! Cuts a stream into the pieces that are judged, and opens a server-sent event.
 
 use bytes::{Bytes, BytesMut};
+use memchr::memmem;
 
 use crate::call::{Item, Part};
 use crate::protocol::body::{Lease, Stop};
@@ -48,9 +49,10 @@ impl Framer {
             Framing::Events => memchr::memchr2_iter(b'\r', b'\n', unsearched)
                 .find_map(|at| event_end(&self.buffer, self.searched + at)),
             Framing::Lines => memchr::memchr(b'\n', unsearched).map(after),
-            Framing::Text => {
-                memchr::memrchr(b'\n', unsearched).map(after).or_else(|| forced_cut(&self.buffer))
-            }
+            Framing::Text => memchr::memrchr(b'\n', unsearched)
+                .map(after)
+                .filter(|_| !is_inside_key(&self.buffer))
+                .or_else(|| forced_cut(&self.buffer)),
             Framing::Whole => None,
         };
         self.searched = if end.is_some() { 0 } else { self.buffer.len() };
@@ -75,6 +77,11 @@ fn event_end(buffer: &[u8], at: usize) -> Option<usize> {
     empty_line.then(|| at + 1 + usize::from(*this == b'\r' && buffer.get(at + 1) == Some(&b'\n')))
 }
 
+/// A private key spans lines, and is known only by its first.
+fn is_inside_key(buffer: &[u8]) -> bool {
+    memmem::rfind(buffer, b"-----BEGIN ") > memmem::rfind(buffer, b"-----END ")
+}
+
 /// Cuts where no value is likely to be split.
 fn forced_cut(buffer: &[u8]) -> Option<usize> {
     let tail = buffer.get(LONGEST_TEXT / 2..).filter(|_| buffer.len() > LONGEST_TEXT)?;
@@ -90,7 +97,7 @@ pub(super) fn read_event(event: &Bytes, max_depth: usize) -> Item {
         lines(event).filter_map(|(line, _)| split_data(line)).map(|(_, value)| value).collect();
     let mut item = read_reply(data.join(&b'\n').into(), Media::Text, max_depth);
     let others = lines(event).filter(|(line, _)| !line.is_empty() && split_data(line).is_none());
-    item.parts.extend(others.map(|(line, _)| Part::text(event.slice_ref(line))));
+    item.parts.extend(others.map(|(line, _)| Part::text(event.slice_ref(line)).in_envelope()));
     item
 }
 

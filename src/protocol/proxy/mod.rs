@@ -89,9 +89,7 @@ impl Proxy {
             Ok(item) => (item, None),
             Err(flaw) => (request.unread(), Some(flaw)),
         };
-        // A request that never finished arriving cannot be passed on, even in shadow mode.
-        let unfinished = flaw.as_ref().is_some_and(|flaw| flaw.code == Code::ClientTimeout)
-            || request.body.is_broken();
+
         let (action, tool, cost) = match &request.matched {
             Some(Matched { name, tool, .. }) => {
                 (tool.action.clone(), Tool::named((*name).clone()), tool.cost)
@@ -104,7 +102,8 @@ impl Proxy {
             resource: Resource::Upstream(self.name.clone()),
             tool,
             cost,
-            mode: if unfinished { Mode::Enforce } else { mode },
+            // A request that was cut off cannot be passed on, even in shadow mode.
+            mode: if request.body.is_broken() { Mode::Enforce } else { mode },
         };
         front.gateway.handle(arrival, Call { subject, items: vec![item], flaw }, request).await
     }
@@ -156,10 +155,7 @@ impl Forwarding<'_> {
                 "this tool takes one JSON object; a batch or a bare value is not judged",
             ));
         }
-        if item
-            .arguments()
-            .any(|arguments| arguments.untyped && arguments.root.get("_method").is_some())
-        {
+        if item.arguments().any(|arguments| arguments.root.get("_method").is_some()) {
             return Err(Refusal::new(
                 Code::Ambiguous,
                 "`_method` would change the request's method after it is judged",

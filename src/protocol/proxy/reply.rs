@@ -11,7 +11,7 @@ use hyper::body::Incoming;
 use super::frames::{Framer, Framing};
 use super::stream::{Reader, Stream};
 use super::{Proxy, headers};
-use crate::call::{Code, Item, Refusal};
+use crate::call::{Action, Code, Item, Refusal};
 use crate::gateway::Exchange;
 use crate::protocol::Front;
 use crate::protocol::body::{Inflow, Stop};
@@ -57,7 +57,7 @@ pub(super) async fn inspect(
                     exchange,
                 );
             }
-            Err(Stop::TimedOut) if patience == GRACE => {}
+            Err(Stop::TimedOut) if patience == GRACE || !filters => {}
             Err(Stop::TooLarge | Stop::NoRoom) => unscanned = true,
             Err(Stop::Corrupt) if !filters => unscanned = true,
             Err(stop) => return Err(broken(stop)),
@@ -74,7 +74,10 @@ pub(super) async fn inspect(
         Media::Multipart | Media::Other => None,
     };
     // Rules that need no content apply now, while a refusal can still have its own status.
-    exchange.receive(Item { unscanned: unscanned || framing.is_none(), ..Item::default() })?;
+    unscanned |= framing.is_none();
+    if unscanned || !exchange.could_allow(Action::Receive, None) {
+        exchange.receive(Item { unscanned, ..Item::default() })?;
+    }
     let reader = framing.map(|framing| Reader {
         decoder: decoder.ok().flatten(),
         framer: Framer::new(framing, limits.max_body, front.budget.lease()),

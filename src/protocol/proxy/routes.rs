@@ -38,6 +38,21 @@ impl Routes {
         Self(routes)
     }
 
+    fn unknown(&self) -> Refusal {
+        let mut routes: Vec<_> =
+            self.0.values().flatten().take(9).map(|(_, tool)| tool.route.to_string()).collect();
+        routes.sort();
+        let listed = if routes.len() < 9 {
+            format!("; it has {}", routes.join(", "))
+        } else {
+            String::new()
+        };
+        Refusal::new(
+            Code::UnknownTool,
+            format!("no tool of this upstream has that method and path{listed}"),
+        )
+    }
+
     /// `None` on an open upstream.
     pub fn find(&self, method: &Method, path: &Path) -> Result<Option<Matched<'_>>, Refusal> {
         if self.0.is_empty() {
@@ -64,10 +79,7 @@ impl Routes {
         let Some((name, tool)) =
             best(|segment, given| value_span(segment, &decode(given), str::eq).is_some())
         else {
-            return Err(Refusal::new(
-                Code::UnknownTool,
-                "no tool of this upstream has that method and path",
-            ));
+            return Err(self.unknown());
         };
         // Express ignores case and Tomcat drops `;...`, so they might run a more specific tool.
         let loosely = |segment: &Segment, given: &str| {

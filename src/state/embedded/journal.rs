@@ -1,6 +1,7 @@
 //! The journal's format: one encrypted change a line.
 //!
-//! A segment opens with a random salt, from which its key is derived. A change is sealed together
+//! A segment opens with a random salt, from which its key is derived, and the length of the
+//! segment before. A change is sealed together
 //! with its position, so it cannot be moved. A batch's commit line holds the newest trace record
 //! that the journal cites.
 
@@ -14,11 +15,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::Recovery;
 use super::index::Pointer;
 use crate::clock::Time;
 use crate::keys::{self, Cipher, Keys};
-use crate::segment::{self, Batch, Folder, Position, Reader};
+use crate::segment::{self, Appender, Batch, Folder, Position, Reader};
 use crate::state::Revision;
 
 #[derive(Debug)]
@@ -39,6 +39,17 @@ pub(super) struct Label {
     pub record: String,
 }
 
+/// What reading a segment showed.
+#[derive(Debug)]
+pub(super) struct Found {
+    pub end: Position,
+    pub previous_length: u64,
+    /// The length of the unfinished write that follows `end`.
+    pub torn: usize,
+    /// The newest trace record that the journal cites so far.
+    pub cited: Option<u64>,
+}
+
 impl Label {
     pub fn pointer(&self, at: Position, length: usize) -> Option<Pointer> {
         Some(Pointer { at, length: length as u64, revision: self.revision?, expires: self.expires })
@@ -50,11 +61,34 @@ impl Journal {
         Self { folder, keys, ciphers: Mutex::default() }
     }
 
+    /// Reads the newest segment, and sees that none is missing. A new data folder gets its first.
+    pub fn check(&self, is_new: bool) -> io::Result<Found> {
+        if is_new && self.folder.segments()?.is_empty() {
+            Appender::create(self.folder.clone(), 0, &self.header(0, 0, None)?)?;
+        }
+        let segments = self.folder.segments()?;
+        let newest = self.folder.mark()?.segment.max(segments.last().copied().unwrap_or(0));
+        match (0..=newest).find(|segment| segments.binary_search(segment).is_err()) {
+            Some(missing) => {
+                Err(io::Error::other(format!("{} is missing", self.folder.file(missing).display())))
+            }
+            None => self.read(newest, |_| Ok(())),
+        }
+    }
+
     /// The first batch of a new segment.
-    pub fn header(&self, segment: u64, cited: Option<u64>) -> io::Result<Vec<u8>> {
+    pub fn header(
+        &self,
+        segment: u64,
+        previous_length: u64,
+        cited: Option<u64>,
+    ) -> io::Result<Vec<u8>> {
         self.ciphers.lock().unwrap_or_else(PoisonError::into_inner).remove(&segment);
         let (mut batch, salt) = (Vec::new(), hex::encode(keys::random::<32>()?));
-        segment::push_line(&mut batch, format!("{} {salt}", keys::DATA).as_bytes());
+        segment::push_line(
+            &mut batch,
+            format!("{} {salt} {previous_length}", keys::DATA).as_bytes(),
+        );
         Self::push_commit(&mut batch, cited);
         Ok(batch)
     }
@@ -86,19 +120,20 @@ impl Journal {
         (label.key == key).then_some(value).ok_or_else(|| self.damaged(pointer.at))
     }
 
-    /// Reads every batch of a segment, and gives where they end.
+    /// Reads every batch of a segment.
     pub fn read(
         &self,
         segment: u64,
         mut visit: impl FnMut(&Batch) -> io::Result<()>,
-    ) -> io::Result<(Position, Recovery)> {
+    ) -> io::Result<Found> {
         let (mut reader, mut batch) = self.start(segment)?;
+        let (_, previous_length) = read_header(&batch).ok_or_else(|| self.damaged(reader.end()))?;
         let mut cited = batch.commit().parse().ok();
         while reader.next(&mut batch).map_err(io::Error::other)? {
             cited = batch.commit().parse().ok();
             visit(&batch)?;
         }
-        Ok((reader.end(), Recovery { torn: reader.torn(), cited }))
+        Ok(Found { end: reader.end(), previous_length, torn: reader.torn(), cited })
     }
 
     pub fn open(&self, at: Position, line: &[u8]) -> io::Result<(Label, Bytes)> {
@@ -129,14 +164,7 @@ impl Journal {
             return Ok(cipher.clone());
         }
         let (_, header) = self.start(segment)?;
-        let derive = || {
-            let salt = header
-                .entries()
-                .next()?
-                .payload
-                .strip_prefix(format!("{} ", keys::DATA).as_bytes())?;
-            self.keys.cipher(&hex::decode(salt).ok()?)
-        };
+        let derive = || self.keys.cipher(&read_header(&header)?.0);
         let cipher =
             Arc::new(derive().ok_or_else(|| self.damaged(Position { segment, offset: 0 }))?);
         ciphers().insert(segment, cipher.clone());
@@ -147,6 +175,13 @@ impl Journal {
         let file = self.folder.file(at.segment);
         io::Error::other(format!("{} at byte {} cannot be decrypted", file.display(), at.offset))
     }
+}
+
+/// The salt, and the length of the segment before.
+fn read_header(header: &Batch) -> Option<(Vec<u8>, u64)> {
+    let line = std::str::from_utf8(header.entries().next()?.payload).ok()?;
+    let (salt, length) = line.strip_prefix(keys::DATA)?.trim_start().split_once(' ')?;
+    Some((hex::decode(salt).ok()?, length.parse().ok()?))
 }
 
 fn context(at: Position) -> Vec<u8> {

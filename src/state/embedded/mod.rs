@@ -39,28 +39,38 @@ struct View {
     index: RwLock<Option<Index>>,
 }
 
-/// What opening the journal found.
-#[derive(Debug)]
-pub struct Recovery {
-    /// The length of the torn tail that was cut.
-    pub torn: usize,
-    /// The newest trace record that the journal cites.
-    pub cited: Option<u64>,
-}
-
 impl Embedded {
-    pub fn open(data: &DataFolder, settings: config::Trace) -> Result<(Self, Recovery), Problem> {
+    /// Also gives the length of the torn tail that was cut.
+    ///
+    /// Each log vouches for the other: the journal must hold the trace's `last_write`, and may cite
+    /// only records below the trace's `size`.
+    pub fn open(
+        data: &DataFolder,
+        settings: config::Trace,
+        last_write: Option<u64>,
+        size: u64,
+    ) -> Result<(Self, usize), Problem> {
         let failed = |error: io::Error| {
             Problem::error(format!("cannot open the journal: {error}"))
-                .help("the journal was not changed; if it is damaged, restore the data folder")
+                .help("nothing was changed; if the data folder is damaged, restore it")
         };
         let journal = Journal::new(data.layout.journal(), data.keys.clone());
         let view = Arc::new(View { journal, index: RwLock::new(None) });
-        let (writer, recovery) = Writer::open(view.clone(), data, settings).map_err(failed)?;
+        let found = view.journal.check(data.is_new).map_err(failed)?;
+        let lost = match last_write {
+            Some(seq) if found.cited < last_write => {
+                Some(format!("it lacks the write of record {seq}, which was acknowledged"))
+            }
+            _ => (found.cited >= Some(size))
+                .then(|| format!("it cites records from {size} on, which the trace lacks")),
+        };
+        lost.map_or(Ok(()), |cause| Err(failed(io::Error::other(cause))))?;
+        let writer =
+            Writer::open(view.clone(), data.layout.index(), &found, settings).map_err(failed)?;
         let (jobs, queue) = mpsc::sync_channel(QUEUE);
         let thread = std::thread::Builder::new().name("journal".into());
         thread.spawn(move || writer.run(&queue)).map_err(failed)?;
-        Ok((Self { view, jobs, timeout: settings.timeout }, recovery))
+        Ok((Self { view, jobs, timeout: settings.timeout }, found.torn))
     }
 
     /// Writes what is waiting and stops the writer. On a disk that hangs it gives up.

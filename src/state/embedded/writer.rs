@@ -8,12 +8,11 @@ use std::sync::{Arc, PoisonError, mpsc};
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
+use super::View;
 use super::index::{Index, Pointer, is_live};
-use super::journal::{Journal, Label};
-use super::{Recovery, View};
+use super::journal::{Found, Journal, Label};
 use crate::clock::Time;
 use crate::config;
-use crate::keys::DataFolder;
 use crate::segment::{Appender, Position};
 use crate::state::{Change, Condition, Entry, Error, Operation};
 
@@ -63,32 +62,17 @@ struct Pending {
 impl Writer {
     pub fn open(
         view: Arc<View>,
-        data: &DataFolder,
+        index_path: PathBuf,
+        newest: &Found,
         settings: config::Trace,
-    ) -> io::Result<(Self, Recovery)> {
-        let (journal, index_path) = (&view.journal, data.layout.index());
-        if data.is_new && journal.folder.segments()?.is_empty() {
-            Appender::create(journal.folder.clone(), 0, &journal.header(0, None)?)?;
-        }
-        let segments = journal.folder.segments()?;
-        let newest = journal.folder.mark()?.segment.max(segments.last().copied().unwrap_or(0));
-        if let Some(missing) = (0..=newest).find(|segment| segments.binary_search(segment).is_err())
-        {
-            return Err(io::Error::other(format!(
-                "{} is missing",
-                journal.folder.file(missing).display()
-            )));
-        }
-        let (end, recovery) = journal.read(newest, |_| Ok(()))?;
+    ) -> io::Result<Self> {
+        let (journal, end) = (&view.journal, newest.end);
         let index = Index::resume(&index_path, end)
-            .map_or_else(|| rebuild(journal, &index_path, newest), Ok)?;
+            .map_or_else(|| rebuild(journal, &index_path, end.segment), Ok)?;
         *view.index.write().unwrap_or_else(PoisonError::into_inner) = Some(index);
         let appender = Appender::resume(journal.folder.clone(), end)?;
-        let (segment_size, cited) = (settings.segment_size as u64, recovery.cited);
-        Ok((
-            Self { view, index_path, appender, segment_size, cited, soiled: false, failing: false },
-            recovery,
-        ))
+        let (segment_size, cited) = (settings.segment_size as u64, newest.cited);
+        Ok(Self { view, index_path, appender, segment_size, cited, soiled: false, failing: false })
     }
 
     pub fn run(mut self, queue: &mpsc::Receiver<Job>) {
@@ -136,8 +120,10 @@ impl Writer {
         self.repair()?;
         let end = self.appender.end();
         if end.offset >= self.segment_size {
-            self.appender
-                .roll(end.segment + 1, &self.view.journal.header(end.segment + 1, self.cited)?)?;
+            self.appender.roll(
+                end.segment + 1,
+                &self.view.journal.header(end.segment + 1, end.offset, self.cited)?,
+            )?;
         }
         Ok(())
     }
@@ -276,21 +262,22 @@ impl Writer {
 }
 
 fn rebuild(journal: &Journal, path: &std::path::Path, newest: u64) -> io::Result<Index> {
-    let index = Index::empty(path)?;
+    let (index, mut previous) = (Index::empty(path)?, Position::default());
     for segment in 0..=newest {
-        let (_, found) = journal.read(segment, |batch| {
+        let found = journal.read(segment, |batch| {
             batch.entries().try_for_each(|entry| {
                 let at = Position { segment, offset: entry.offset };
                 let (label, _) = journal.open(at, entry.payload)?;
                 index.set(&label.key, label.pointer(at, entry.payload.len()))
             })
         })?;
-        if found.torn > 0 && segment < newest {
+        if found.previous_length != previous.offset {
             return Err(io::Error::other(format!(
                 "{} is cut short",
-                journal.folder.file(segment).display()
+                journal.folder.file(previous.segment).display()
             )));
         }
+        previous = found.end;
     }
     Ok(index)
 }
