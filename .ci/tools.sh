@@ -26,3 +26,22 @@ need_cargo_deny() {
     cargo install --locked --root "$tools/deny" cargo-deny
   fi
 }
+
+# Node 22, the npm packages, the 1.x Python client, and the example server of the 2.x source package.
+need_mcp_peers() {
+  export PEERS=$tools/peers PATH=$tools/node/bin:$PATH
+  if [ "$(node -p 'parseInt(process.versions.node)' 2>/dev/null || echo 0)" -lt 22 ]; then
+    command -v micromamba >/dev/null || { echo "install Node 22 or micromamba" >&2; return 1; }
+    micromamba create -y -q -p "$tools/node" -c conda-forge nodejs=22
+    hash -r
+  fi
+  mkdir -p "$PEERS"
+  cp tests/interop/package.json tests/interop/clients/client.js "$PEERS"
+  npm install --prefix "$PEERS" --ignore-scripts --no-audit --no-fund --loglevel error
+  [ -x "$PEERS/python1/bin/pip" ] || python3 -m venv "$PEERS/python1"
+  "$PEERS/python1/bin/pip" install -q mcp==1.30.0
+  if [ ! -d "$PEERS/mcp-2.4.1" ]; then
+    pip download -q --no-deps --no-binary mcp -d "$PEERS" mcp==2.4.1
+    tar xzf "$PEERS/mcp-2.4.1.tar.gz" -C "$PEERS" --wildcards '*/everything-server/*'
+  fi
+}

@@ -35,11 +35,18 @@ http {{
   client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
   uwsgi_temp_path {folder}; scgi_temp_path {folder};
   upstream tool {{ server 127.0.0.1:{upstream}; keepalive 128; keepalive_requests 100000000; }}
-  server {{ listen 127.0.0.1:{port}; location / {{ {location} }} }}
+  server {{ listen 127.0.0.1:{port}; default_type application/json; {location} }}
 }}
 """
-ANSWER = """default_type application/json; return 200 '{"id":"re_1","status":"succeeded"}';"""
-PROXY = 'proxy_pass http://tool; proxy_http_version 1.1; proxy_set_header Connection "";'
+ANSWER = """
+location / { return 200 '{"id":"re_1","status":"succeeded"}'; }
+location /mcp {
+  return 200 '{"jsonrpc":"2.0","id":1,"result":{"content":[{"type":"text","text":"re_1"}]}}';
+}
+"""
+PROXY = """
+location / { proxy_pass http://tool; proxy_http_version 1.1; proxy_set_header Connection ""; }
+"""
 
 CONFIG = """
 listen = "127.0.0.1:{port}"
@@ -54,13 +61,17 @@ upstreams.pay.tools.payout = {{ route = "POST /payouts", input = {{ amount = "in
 route = "POST /refunds"
 cost = 0.01
 input = {{ amount = "decimal", to = "string", currency = "string" }}
+[upstreams.mcp]
+kind = "mcp"
+url = "http://127.0.0.1:{upstream}/mcp"
+tools.refund.input = {{ amount = "decimal", to = "string", currency = "string" }}
 """
 # Twenty policies, of which these four apply.
 POLICIES = """
-permit (principal in Group::"finance", action in Action::"call", resource == Upstream::"pay");
-@approval forbid (principal, action == Action::"pay.refund", resource)
+permit (principal in Group::"finance", action in Action::"call", resource);
+@approval forbid (principal, action in [Action::"pay.refund", Action::"mcp.refund"], resource)
 when { context.input.amount.greaterThan(decimal("500.0")) };
-forbid (principal, action == Action::"pay.refund", resource)
+forbid (principal, action in [Action::"pay.refund", Action::"mcp.refund"], resource)
 unless { ["EUR", "USD"].contains(context.input.currency) };
 @sanitize forbid (principal, action in Action::"call", resource) unless { context.dlp.isEmpty() };
 """ + "".join(
@@ -135,9 +146,8 @@ def nginx(folder: Path, port: int, upstream: int, location: str) -> list[str]:
     return ["nginx", "-e", "stderr", "-c", str(config)]
 
 
-def load(core: int, folder: Path, port: int, connections: int, seconds: int) -> Run:
-    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "-s", str(folder / "load.lua")]
-    url = f"http://127.0.0.1:{port}/pay/refunds"
+def load(core: int, script: Path, url: str, connections: int, seconds: int) -> Run:
+    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "-s", str(script)]
     output = subprocess.check_output(["taskset", "-c", str(core), "wrk", *options, url], text=True)
     replies, micros, errors, median = map(int, output.split("result ")[1].split())
     if errors:
@@ -165,7 +175,8 @@ def measure(binary: str, folder: Path, upstream: int, seconds: int) -> dict[str,
 
     def runs(port: int) -> list[Run]:
         shapes = [(64, 1), (64, seconds), (1, max(seconds // 2, 1))]
-        return [load(load_core, folder, port, *shape) for shape in shapes]
+        url = f"http://127.0.0.1:{port}/pay/refunds"
+        return [load(load_core, folder / "http.lua", url, *shape) for shape in shapes]
 
     port = free_port()
     with serving(proxy_core, port, nginx(folder, port, upstream, PROXY)):
@@ -175,13 +186,16 @@ def measure(binary: str, folder: Path, upstream: int, seconds: int) -> dict[str,
     with serving(proxy_core, port, [binary, "serve", "-c", str(config)]) as pid:
         idle = resident_mb(pid, "VmRSS")
         warm_up, ours, alone = runs(port)
+        mcp = load(load_core, folder / "mcp.lua", f"http://127.0.0.1:{port}/mcp", 64, seconds)
         peak = resident_mb(pid, "VmHWM")
-    check_trace(binary, config, warm_up.replies + ours.replies + alone.replies)
+    check_trace(binary, config, sum(run.replies for run in (warm_up, ours, alone, mcp)))
     shutil.rmtree(folder / f"data-{port}")
     return {
         "nginx, requests/s": peer.rate,
         "Aegis, requests/s": ours.rate,
         "ratio to nginx": ours.rate / peer.rate,
+        "MCP tools/call, requests/s": mcp.rate,
+        "ratio to our HTTP path": mcp.rate / ours.rate,
         "nginx, median on one connection, us": peer_alone.median_us,
         "Aegis, median on one connection, us": alone.median_us,
         "Aegis, RSS idle, MB": idle,
@@ -208,7 +222,10 @@ def main() -> None:
         folder, upstream = Path(name), free_port()
         (folder / "policies").mkdir()
         (folder / "policies/main.cedar").write_text(POLICIES)
-        (folder / "load.lua").write_text(LOAD.format(token=TOKEN, body=request_body()))
+        params = {"name": "refund", "arguments": json.loads(request_body())}
+        call = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
+        for script, body in [("http.lua", request_body()), ("mcp.lua", call)]:
+            (folder / script).write_text(LOAD.format(token=TOKEN, body=body))
         load_core = sorted(os.sched_getaffinity(0))[1]
         with serving(load_core, upstream, nginx(folder, upstream, upstream, ANSWER)):
             rounds = [

@@ -25,6 +25,7 @@ mod policy;
 mod protocol;
 mod segment;
 mod server;
+mod session;
 mod source;
 mod state;
 mod telemetry;

@@ -17,10 +17,44 @@ impl Source {
         Self(Arc::new(NamedSource::new(name, text)))
     }
 
+    /// Reads TOML or Cedar.
     pub fn read(path: &Path) -> Result<Self, Problem> {
+        let exact = Self::read_exactly(path)?;
+        Ok(Self::new(exact.0.name(), plain_spaces(exact.text())))
+    }
+
+    pub fn read_exactly(path: &Path) -> Result<Self, Problem> {
         let text = read_text(path)
             .map_err(|error| Problem::error(format!("cannot read {}: {error}", path.display())))?;
-        Ok(Self::new(path.display().to_string(), plain_spaces(&text)))
+        Ok(Self::new(path.display().to_string(), text))
+    }
+
+    /// Reads JSON, also with the comments and trailing commas that editors allow.
+    pub fn json(&self) -> Result<serde_json::Value, Problem> {
+        serde_json::from_str(self.text()).or_else(|_| {
+            let parsed = jsonc_parser::parse_to_serde_value(
+                &plain_spaces(self.text()),
+                &jsonc_parser::ParseOptions::default(),
+            );
+            parsed.map_err(|error| {
+                let (name, line) = (self.0.name(), error.line_display());
+                Problem::error(format!("{name}:{line}: this is not JSON: {}", error.kind()))
+            })
+        })
+    }
+
+    pub fn json_or_yaml(&self) -> Result<serde_json::Value, Problem> {
+        if self.text().trim_start().starts_with(['{', '/']) {
+            return self.json();
+        }
+        // The default budget is for small files from strangers. Aliases stay bounded.
+        let budget =
+            serde_saphyr::budget! { max_events: 50_000_000, max_nodes: 20_000_000, max_depth: 128 };
+        let options =
+            serde_saphyr::options! { budget: budget, strict_booleans: true, with_snippet: false };
+        serde_saphyr::from_str_with_options(self.text(), options).map_err(|error| {
+            Problem::error(format!("{}: this is not YAML: {error}", self.0.name()))
+        })
     }
 
     pub fn text(&self) -> &str {

@@ -71,12 +71,14 @@ pub enum Action {
     Read,
     Delete,
     Receive,
+    /// An MCP message that carries no data of its own, such as `initialize` or `tools/list`.
+    Protocol,
 }
 
 impl Action {
     /// What needs none is restricted only by `forbid`s, and cannot wait for an approval.
     pub fn needs_permit(&self) -> bool {
-        *self != Self::Receive
+        !matches!(self, Self::Receive | Self::Protocol)
     }
 
     pub fn name(&self) -> &str {
@@ -86,6 +88,7 @@ impl Action {
             Self::Read => "read",
             Self::Delete => "delete",
             Self::Receive => "receive",
+            Self::Protocol => "protocol",
         }
     }
 }
@@ -116,7 +119,7 @@ impl Resource {
 }
 
 /// A tool's name for rules, and the form of it that is fit to record.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tool {
     /// On an open upstream this holds the request's path, which is content.
     pub judged: Arc<str>,
@@ -158,6 +161,8 @@ pub struct Item {
     pub unscanned: bool,
     /// Where a stored item came from.
     pub provenance: Option<Provenance>,
+    /// Set when this item rides in a call to another action, as an answer to a question does.
+    pub judged_as: Option<(Action, Tool)>,
 }
 
 impl Item {

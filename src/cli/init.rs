@@ -18,12 +18,21 @@ const TOKEN: &str = "billing.token";
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// Where to write it
-    #[arg(default_value = ".")]
-    folder: PathBuf,
+    /// Where to write it; left out, this folder, or with --from the folder of that file
+    folder: Option<PathBuf>,
+    /// Put Aegis in front of the `mcpServers` in a desktop client's JSON file, which is left alone
+    #[arg(long, value_name = "FILE")]
+    from: Option<PathBuf>,
 }
 
-pub(super) fn run(Arguments { folder }: &Arguments, out: &mut dyn Write) -> Result<(), Failure> {
+pub(super) fn run(
+    Arguments { folder, from }: &Arguments,
+    out: &mut dyn Write,
+) -> Result<(), Failure> {
+    if let Some(file) = from {
+        return super::import::run(file, folder.as_deref(), out);
+    }
+    let folder = folder.as_deref().unwrap_or(Path::new("."));
     write(folder)?;
     let enter =
         if folder == Path::new(".") { String::new() } else { format!("cd {}\n  ", quoted(folder)) };
@@ -38,24 +47,52 @@ pub(super) fn run(Arguments { folder }: &Arguments, out: &mut dyn Write) -> Resu
     Ok(())
 }
 
-/// Writes the starter files, and gives the agent's token. Nothing that exists is replaced.
+/// Writes the starter files, and gives the agent's token.
 pub(super) fn write(folder: &Path) -> Result<String, Problem> {
-    let files = || POLICIES.into_iter().chain([("aegis.toml", CONFIG)]);
-    let mut paths = files().map(|(name, _)| name).chain([TOKEN]).map(|name| folder.join(name));
-    if let Some(taken) = paths.rfind(|path| path.symlink_metadata().is_ok()) {
-        let problem =
-            Problem::error(format!("{} already exists, so nothing was written", taken.display()));
-        return Err(problem.help("name an empty folder: aegis init DIR"));
-    }
+    let token = new_token().map_err(|error| Problem::error(error.to_string()))?;
+    let starter = POLICIES
+        .into_iter()
+        .chain([("aegis.toml", CONFIG)])
+        .map(|(name, text)| (name.to_owned(), text.to_owned()));
+    write_new(folder, &starter.collect::<Vec<_>>(), &[(TOKEN.into(), format!("{token}\n"))])
+        .map(|()| token)
+}
+
+/// A file's path below the folder, and its text.
+pub(super) type NewFile = (String, String);
+
+pub(super) fn refuse_existing<'a>(
+    folder: &Path,
+    names: impl Iterator<Item = &'a str>,
+) -> Result<(), Problem> {
+    let Some(taken) =
+        names.map(|name| folder.join(name)).filter(|path| path.symlink_metadata().is_ok()).last()
+    else {
+        return Ok(());
+    };
+    let problem =
+        Problem::error(format!("{} already exists, so nothing was written", taken.display()));
+    Err(problem.help("name an empty folder: aegis init DIR"))
+}
+
+/// Only their owner can read `secrets`. Nothing that exists is replaced.
+pub(super) fn write_new(
+    folder: &Path,
+    files: &[NewFile],
+    secrets: &[NewFile],
+) -> Result<(), Problem> {
+    refuse_existing(folder, secrets.iter().chain(files).map(|(name, _)| name.as_str()))?;
     let write_all = || {
-        fs::create_dir_all(folder.join("policies"))?;
-        files().try_for_each(|(name, text)| fs::write(folder.join(name), text))?;
-        if !folder.join(".gitignore").exists() {
-            fs::write(folder.join(".gitignore"), "/data/\n*.token\n")?;
+        for (name, _) in files.iter().chain(secrets) {
+            fs::create_dir_all(folder.join(name).parent().unwrap_or(folder))?;
         }
-        let token = new_token()?;
-        write_durably(&folder.join(TOKEN), format!("{token}\n").as_bytes())?;
-        Ok(token)
+        files.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))?;
+        if !folder.join(".gitignore").exists() {
+            fs::write(folder.join(".gitignore"), "/data/\n/secrets/\n*.token\n")?;
+        }
+        secrets
+            .iter()
+            .try_for_each(|(name, text)| write_durably(&folder.join(name), text.as_bytes()))
     };
     write_all().map_err(|error: io::Error| {
         Problem::error(format!("cannot write to {}: {error}", folder.display()))

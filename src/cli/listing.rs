@@ -125,7 +125,11 @@ fn line(record: &Value) -> String {
     let (label, details) = match field("/kind").as_str() {
         "decision" => {
             let mode = if field("/enforced") == "false" { " (shadow)" } else { "" };
-            let tool = if field("/action").ends_with(".*") { "/tool" } else { "/none" };
+            let tool = if field("/action").ends_with(".*") || field("/action") == "protocol" {
+                "/tool"
+            } else {
+                "/none"
+            };
             let mut details = fields(&["/agent_id", "/action", tool, "/reason"]);
             if record.get("shadow").is_some() {
                 details += &format!(
@@ -140,7 +144,18 @@ fn line(record: &Value) -> String {
             "  outcome".into(),
             format!("of {}: {}", field("/call"), fields(&["/outcome", "/status", "/reason"])),
         ),
-        "event" => (field("/event"), fields(&["/policy_version", "/errors", "/log", "/fault"])),
+        "event" => (
+            field("/event"),
+            fields(&[
+                "/policy_version",
+                "/errors",
+                "/log",
+                "/upstream",
+                "/tool",
+                "/change",
+                "/fault",
+            ]),
+        ),
         other => (other.into(), fields(&["/continues"])),
     };
     let time: String = field("/time").chars().take(19).collect();

@@ -1,9 +1,12 @@
 //! The commands: their arguments, their printing and their exit codes.
 
 mod demo;
+mod import;
 mod init;
 mod listing;
+mod mcp;
 mod policy;
+mod pull;
 mod scan;
 mod serve;
 mod trace;
@@ -37,10 +40,12 @@ enum Command {
     /// Write a starter folder that `aegis serve` runs as it stands
     Init(init::Arguments),
     /// Run the gateway
-    Serve(ConfigFile),
+    Serve(serve::Arguments),
+    /// Speak MCP on stdio for a desktop client, starting the gateway if none runs
+    Mcp(mcp::Arguments),
     /// Find personal data and secrets in a file
     Scan(scan::Arguments),
-    /// Check policies, offline
+    /// Check policies, and pin the tools that they are about
     #[command(subcommand)]
     Policy(policy::Command),
     /// Read, verify and export the signed record
@@ -98,7 +103,8 @@ pub fn run() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Demo => demo::run(out),
         Command::Init(arguments) => init::run(&arguments, out),
-        Command::Serve(config) => serve::run(&config),
+        Command::Serve(arguments) => serve::run(&arguments),
+        Command::Mcp(arguments) => mcp::run(&arguments),
         Command::Scan(arguments) => scan::run(&arguments, out),
         Command::Policy(command) => policy::run(&command, out),
         Command::Trace(command) => trace::run(&command, out),

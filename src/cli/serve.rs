@@ -1,14 +1,26 @@
 //! `aegis serve`.
 
+use std::time::Duration;
+
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{ConfigFile, Failure};
+use crate::clock::parse_duration;
 use crate::server::Server;
 use crate::source::Problem;
 use crate::telemetry;
 
-pub(super) fn run(file: &ConfigFile) -> Result<(), Failure> {
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    config: ConfigFile,
+    /// Stop once no agent has had a connection for this long, such as 30s
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    exit_when_idle: Option<Duration>,
+}
+
+pub(super) fn run(Arguments { config: file, exit_when_idle }: &Arguments) -> Result<(), Failure> {
     let config = file.load()?;
     telemetry::start_logs(config.log.level);
     // The usual soft limit of 1,024 open files is far below `max_connections`.
@@ -31,7 +43,12 @@ pub(super) fn run(file: &ConfigFile) -> Result<(), Failure> {
     };
 
     let server = Server::start(config, runtime).map_err(Failure::Problems)?;
-    server.runtime.block_on(stop());
+    server.runtime.block_on(async {
+        tokio::select! {
+            () = stop() => {}
+            () = server.idle_for(exit_when_idle.unwrap_or_default()), if exit_when_idle.is_some() => {}
+        }
+    });
     server.stop(stop());
     Ok(())
 }

@@ -3,9 +3,14 @@
 //! Secrets are not read here, so that offline commands work where the secrets are absent.
 
 mod check;
+mod command;
+mod json_schema;
+mod lock;
+mod openapi;
 mod route;
 mod secret;
 mod settings;
+mod tool;
 mod upstream;
 mod value;
 
@@ -17,16 +22,19 @@ use serde::Deserialize;
 use toml::Spanned;
 
 pub use check::{Check, Literal, PLACES, Quantifier, Test, normal_path};
+pub use command::Command;
+pub use lock::{Definitions, LOCK_FILE, Lock, Pin};
 pub use route::{Route, Segment};
 pub use secret::Secret;
-pub use settings::{Http, Log, LogLevel, OtlpProtocol, Telemetry, Tls, Trace};
-pub use upstream::{Credential, Scheme, ToolConfig, Upstream};
+pub use settings::{Http, Log, LogLevel, Mcp, OtlpProtocol, Telemetry, Tls, Trace};
+pub use tool::{ToolConfig, is_tool_name};
+pub use upstream::{Credential, Endpoint, Protocol, Remote, Scheme, Upstream};
 
 use crate::call::{Mode, Name};
 use crate::source::{Problem, Source};
 use value::{Address, Identifier};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Config {
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
@@ -46,9 +54,11 @@ pub struct Config {
     pub trace: Trace,
     pub telemetry: Telemetry,
     pub log: Log,
+    pub mcp: Mcp,
+    pub warnings: Vec<Problem>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Agent {
     pub token: Option<Secret>,
     pub groups: BTreeSet<Name>,
@@ -66,14 +76,14 @@ pub enum Sessions {
     Standing,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Namespace {
     #[serde(default)]
     pub tier: Tier,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Tier {
     #[default]
@@ -107,6 +117,7 @@ impl Config {
             let problem = source.error(name.span(), "`default_agent` is not one of `[agents]`");
             return Err(problem.suggest(&name.get_ref().0, agents.keys().map(|name| &**name)));
         }
+        let mut warnings = Vec::new();
         let loopback = |port| SocketAddr::from(([127, 0, 0, 1], port));
         Ok(Self {
             listen: file.listen.map_or(loopback(7070), |address| address.0),
@@ -117,7 +128,8 @@ impl Config {
             mode: file.mode,
             default_agent: file.default_agent.map(|name| name.into_inner().0),
             agents,
-            upstreams: origin.table(file.upstreams, |name, file| file.compile(name, &origin))?,
+            upstreams: origin
+                .table(file.upstreams, |name, file| file.compile(name, &origin, &mut warnings))?,
             memory: origin.table(file.memory, |_, namespace| Ok(namespace))?,
             checks: origin.table(file.checks, |name, file| file.compile(name, source))?,
             http: file.http.map_or(Ok(Http::default()), |http| Http::checked(http, source))?,
@@ -126,6 +138,8 @@ impl Config {
             trace: file.trace,
             telemetry: file.telemetry,
             log: file.log,
+            mcp: file.mcp,
+            warnings,
         })
     }
 
@@ -163,6 +177,8 @@ struct File {
     telemetry: Telemetry,
     #[serde(default)]
     log: Log,
+    #[serde(default)]
+    mcp: Mcp,
 }
 
 #[derive(Deserialize)]
@@ -205,7 +221,7 @@ impl Origin<'_> {
     fn table<F, T>(
         &self,
         table: Table<F>,
-        compile: impl Fn(&Spanned<Identifier>, F) -> Result<T, Problem>,
+        mut compile: impl FnMut(&Spanned<Identifier>, F) -> Result<T, Problem>,
     ) -> Result<BTreeMap<Name, T>, Problem> {
         let mut compiled = BTreeMap::new();
         for (name, file) in table {

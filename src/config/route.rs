@@ -24,6 +24,12 @@ pub struct Segment {
     pub suffix: String,
 }
 
+impl Default for Route {
+    fn default() -> Self {
+        Self { method: Method::POST, segments: Vec::new(), trailing_slash: false }
+    }
+}
+
 impl Route {
     pub fn parameters(&self) -> impl Iterator<Item = &Name> {
         self.segments.iter().filter_map(|segment| segment.parameter.as_ref())

@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
 use super::Origin;
-use super::value::{BaseUrl, duration, size};
+use super::value::{WebUrl, duration, size};
 use crate::source::{Problem, Source};
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -55,7 +55,15 @@ impl Http {
     }
 }
 
-#[derive(Debug)]
+/// Who may reach an MCP endpoint besides loopback, which always may.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Mcp {
+    pub allowed_hosts: Vec<String>,
+    pub allowed_origins: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
 pub struct Tls {
     pub cert_file: PathBuf,
     pub key_file: PathBuf,
@@ -89,7 +97,7 @@ impl Default for Trace {
     }
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Telemetry {
     #[serde(deserialize_with = "endpoint")]
@@ -98,7 +106,7 @@ pub struct Telemetry {
 }
 
 fn endpoint<'de, D: Deserializer<'de>>(from: D) -> Result<Option<url::Url>, D::Error> {
-    BaseUrl::deserialize(from).map(|url| Some(url.0))
+    WebUrl::deserialize(from).map(|url| Some(url.0))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -109,7 +117,7 @@ pub enum OtlpProtocol {
     Http,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Log {
     pub level: LogLevel,

@@ -1,4 +1,4 @@
-//! `[upstreams.*]` and their tools.
+//! `[upstreams.*]`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -8,23 +8,50 @@ use http::HeaderName;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::value::{BaseUrl, Identifier, Number, duration};
-use super::{Origin, Route, Secret, Table};
-use crate::call::{Cost, Field, Mode, Name, Shape};
+use super::command::{Command, Variable};
+use super::tool::{MCP_ACTIONS, ToolConfig, ToolFile};
+use super::value::{Identifier, Period, WebUrl};
+use super::{Origin, Secret, openapi};
+use crate::call::{Mode, Name};
 use crate::source::{Problem, Source};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Upstream {
-    pub url: url::Url,
+    pub protocol: Protocol,
+    pub endpoint: Endpoint,
     pub mode: Option<Mode>,
-    pub credential: Option<Credential>,
-    pub ca_file: Option<PathBuf>,
-    pub connect_timeout: Duration,
     pub timeout: Duration,
     pub stream_timeout: Duration,
     pub allow_encoded_slashes: bool,
-    /// With none, the upstream is open.
+    /// Only its tools may be called. An open upstream has none.
+    pub closed: bool,
+    /// Its tools come from the lock file.
+    pub pinned: bool,
     pub tools: BTreeMap<Name, ToolConfig>,
+    /// MCP's other actions, by their methods.
+    pub methods: BTreeMap<Name, ToolConfig>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    #[default]
+    Http,
+    Mcp,
+}
+
+#[derive(Clone, Debug)]
+pub enum Endpoint {
+    Remote(Remote),
+    Command(Command),
+}
+
+#[derive(Clone, Debug)]
+pub struct Remote {
+    pub url: url::Url,
+    pub credential: Option<Credential>,
+    pub ca_file: Option<PathBuf>,
+    pub connect_timeout: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -40,102 +67,195 @@ pub enum Scheme {
     Header(HeaderName),
 }
 
-#[derive(Clone, Debug)]
-pub struct ToolConfig {
-    /// `<upstream>.<tool>`.
-    pub action: Name,
-    pub route: Route,
-    pub cost: Option<Cost>,
-    /// A record. Path parameters that `input` leaves out are in it as strings.
-    pub input: Shape,
-    pub opaque: bool,
-}
-
-impl ToolConfig {
-    /// Whether rules may read fields that come in the query or the body.
-    pub fn has_fields_beyond_path(&self) -> bool {
-        self.input.fields().len() > self.route.parameters().count()
-    }
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct UpstreamFile {
-    #[serde(default)]
-    kind: Protocol,
-    url: BaseUrl,
+    kind: Option<Protocol>,
     mode: Option<Mode>,
-    token_file: Option<String>,
+    timeout: Option<Period>,
+    stream_timeout: Option<Period>,
+    #[serde(default)]
+    tools: BTreeMap<Spanned<String>, ToolFile>,
+
+    url: Option<Spanned<WebUrl>>,
+    token_file: Option<Spanned<String>>,
     token_env: Option<Spanned<String>>,
     token_header: Option<Spanned<String>>,
     token_username: Option<Spanned<String>>,
     ca_file: Option<Spanned<String>>,
-    #[serde(default = "seconds::<5>", deserialize_with = "duration")]
-    connect_timeout: Duration,
-    #[serde(default = "seconds::<60>", deserialize_with = "duration")]
-    timeout: Duration,
-    #[serde(default = "seconds::<300>", deserialize_with = "duration")]
-    stream_timeout: Duration,
-    #[serde(default)]
-    allow_encoded_slashes: bool,
-    #[serde(default)]
-    tools: Table<ToolFile>,
-}
+    connect_timeout: Option<Spanned<Period>>,
+    openapi: Option<Spanned<String>>,
+    allow_encoded_slashes: Option<Spanned<bool>>,
 
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Protocol {
-    #[default]
-    Http,
-}
-
-fn seconds<const N: u64>() -> Duration {
-    Duration::from_secs(N)
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ToolFile {
-    route: Route,
-    cost: Option<Spanned<Number>>,
-    #[serde(default)]
-    input: BTreeMap<String, Spanned<toml::Value>>,
-    #[serde(default)]
-    opaque: bool,
+    command: Option<Spanned<Vec<String>>>,
+    env: Option<Spanned<BTreeMap<String, Variable>>>,
+    cwd: Option<Spanned<String>>,
+    shared: Option<Spanned<bool>>,
+    max_sessions: Option<Spanned<std::num::NonZeroU16>>,
+    session_timeout: Option<Spanned<Period>>,
 }
 
 impl UpstreamFile {
     pub fn compile(
-        self,
+        mut self,
         name: &Spanned<Identifier>,
         origin: &Origin<'_>,
+        warnings: &mut Vec<Problem>,
     ) -> Result<Upstream, Problem> {
-        let Protocol::Http = self.kind;
         let (source, upstream) = (origin.source, &name.get_ref().0);
         if &**upstream == "v1" || upstream.contains(['.', ':']) {
             let message = "an upstream's name has no `.` or `:`, and `v1` is the native API's";
             return Err(source.error(name.span(), message));
         }
-        if let Some(ca_file) = self.ca_file.as_ref().filter(|_| self.url.0.scheme() != "https") {
+        let protocol = self.kind.unwrap_or(if self.command.is_some() {
+            Protocol::Mcp
+        } else {
+            Protocol::Http
+        });
+        self.refuse_idle_keys(protocol, source)?;
+        let endpoint = match (self.url.take(), self.command.take()) {
+            (Some(url), None) => Endpoint::Remote(self.remote(url, protocol, origin)?),
+            (None, Some(words)) => Endpoint::Command(self.command(words, origin)?),
+            _ => {
+                return Err(
+                    source.error(name.span(), "an upstream has either a `url` or a `command`")
+                );
+            }
+        };
+        let load =
+            |file: Spanned<String>| openapi::load(&origin.path(file.get_ref()), upstream, warnings);
+        let mut tools = self.openapi.map(load).transpose()?.unwrap_or_default();
+        let mut patterns: HashMap<_, Name> =
+            tools.iter().map(|(name, tool)| (tool.route.pattern(), name.clone())).collect();
+        for (name, file) in self.tools {
+            let tool = file.compile(
+                upstream,
+                protocol,
+                &name,
+                tools.remove(name.get_ref().as_str()),
+                source,
+            )?;
+            if let Some(other) =
+                patterns.insert(tool.route.pattern(), name.get_ref().as_str().into())
+                && protocol == Protocol::Http
+                && *other != **name.get_ref()
+            {
+                return Err(source.error(name.span(), format!("`{other}` has the same route")));
+            }
+            tools.insert(name.into_inner().into(), tool);
+        }
+        let methods = MCP_ACTIONS.into_iter().filter(|_| protocol == Protocol::Mcp);
+        // An MCP tool may wait for a person, or work for minutes before it says anything.
+        let usual_timeout = Duration::from_secs(if protocol == Protocol::Mcp { 300 } else { 60 });
+        Ok(Upstream {
+            protocol,
+            endpoint,
+            mode: self.mode,
+            timeout: self.timeout.map_or(usual_timeout, |period| period.0),
+            stream_timeout: self.stream_timeout.map_or(Duration::from_secs(300), |period| period.0),
+            allow_encoded_slashes: self.allow_encoded_slashes.is_some_and(Spanned::into_inner),
+            closed: !tools.is_empty(),
+            pinned: false,
+            tools,
+            methods: methods
+                .map(|method| (method.into(), ToolConfig::of_method(upstream, method)))
+                .collect(),
+        })
+    }
+
+    fn refuse_idle_keys(&self, protocol: Protocol, source: &Source) -> Result<(), Problem> {
+        fn at<T>(key: &Option<Spanned<T>>) -> Option<std::ops::Range<usize>> {
+            key.as_ref().map(Spanned::span)
+        }
+        let of_url = [
+            &self.token_file,
+            &self.token_env,
+            &self.token_header,
+            &self.token_username,
+            &self.ca_file,
+        ]
+        .into_iter()
+        .find_map(at)
+        .or(at(&self.connect_timeout));
+        let of_command = at(&self.env)
+            .or(at(&self.cwd))
+            .or(at(&self.shared))
+            .or(at(&self.max_sessions))
+            .or(at(&self.session_timeout));
+        let needs = [
+            (of_url, self.url.is_some(), "a `url`"),
+            (of_command, self.command.is_some(), "a `command`"),
+            (at(&self.command), protocol == Protocol::Mcp, "`kind = \"mcp\"`"),
+            (
+                at(&self.openapi).or(at(&self.allow_encoded_slashes)),
+                protocol == Protocol::Http,
+                "`kind = \"http\"`",
+            ),
+        ];
+        let idle =
+            needs.into_iter().find_map(|(span, met, need)| Some((span.filter(|_| !met)?, need)));
+        idle.map_or(Ok(()), |(span, need)| {
+            Err(source.error(span, format!("this key is for an upstream with {need}")))
+        })
+    }
+
+    fn remote(
+        &mut self,
+        url: Spanned<WebUrl>,
+        protocol: Protocol,
+        origin: &Origin<'_>,
+    ) -> Result<Remote, Problem> {
+        let (source, span, WebUrl(url)) = (origin.source, url.span(), url.into_inner());
+        if url.query().is_some() && protocol == Protocol::Http {
+            return Err(
+                source.error(span, "paths are added to this URL, so it may not have a query")
+            );
+        }
+        if let Some(ca_file) = self.ca_file.as_ref().filter(|_| url.scheme() != "https") {
             return Err(source.error(ca_file.span(), "`ca_file` needs an https:// URL"));
         }
-        let mut patterns = HashMap::new();
-        for (tool, file) in &self.tools {
-            if let Some(other) = patterns.insert(file.route.pattern(), &tool.get_ref().0) {
-                return Err(source.error(tool.span(), format!("`{other}` has the same route")));
-            }
-        }
-        let secret = origin.secret(self.token_file, self.token_env)?;
-        Ok(Upstream {
-            url: self.url.0,
-            mode: self.mode,
-            credential: credential(secret, self.token_header, self.token_username, source)?,
-            ca_file: self.ca_file.map(|path| origin.path(path.get_ref())),
-            connect_timeout: self.connect_timeout,
-            timeout: self.timeout,
-            stream_timeout: self.stream_timeout,
-            allow_encoded_slashes: self.allow_encoded_slashes,
-            tools: origin.table(self.tools, |tool, file| file.compile(upstream, tool, source))?,
+        let secret = origin
+            .secret(self.token_file.take().map(Spanned::into_inner), self.token_env.take())?;
+        Ok(Remote {
+            url,
+            credential: credential(
+                secret,
+                self.token_header.take(),
+                self.token_username.take(),
+                source,
+            )?,
+            ca_file: self.ca_file.as_ref().map(|path| origin.path(path.get_ref())),
+            connect_timeout: self
+                .connect_timeout
+                .as_ref()
+                .map_or(Duration::from_secs(5), |period| period.get_ref().0),
+        })
+    }
+
+    fn command(
+        &mut self,
+        words: Spanned<Vec<String>>,
+        origin: &Origin<'_>,
+    ) -> Result<Command, Problem> {
+        let empty = origin.source.error(
+            words.span(),
+            r#"a command is a program and its arguments, as in ["server", "--flag"]"#,
+        );
+        let (cwd, env) =
+            (self.cwd.take().map(Spanned::into_inner), self.env.take().map(Spanned::into_inner));
+        let usual =
+            Command::new(words.into_inner(), cwd, env.unwrap_or_default(), origin).ok_or(empty)?;
+        Ok(Command {
+            shared: self.shared.take().is_some_and(Spanned::into_inner),
+            max_sessions: self
+                .max_sessions
+                .take()
+                .map_or(usual.max_sessions, |most| most.get_ref().get().into()),
+            session_timeout: self
+                .session_timeout
+                .take()
+                .map_or(usual.session_timeout, |period| period.get_ref().0),
+            ..usual
         })
     }
 }
@@ -164,90 +284,4 @@ fn credential(
         }
     };
     Ok(Some(Credential { secret, scheme }))
-}
-
-impl ToolFile {
-    fn compile(
-        self,
-        upstream: &str,
-        name: &Spanned<Identifier>,
-        source: &Source,
-    ) -> Result<ToolConfig, Problem> {
-        let cost = self.cost.map(|cost| {
-            let message = "a cost is a number from 0 to 18,000,000,000 with at most nine places";
-            Cost::parse(&cost.get_ref().0).ok_or_else(|| source.error(cost.span(), message))
-        });
-        let mut fields = Vec::new();
-        for (key, value) in &self.input {
-            add_field(&mut fields, key, value.get_ref(), &|text| source.error(value.span(), text))?;
-        }
-        for parameter in self.route.parameters() {
-            if !fields.iter().any(|field| field.name == *parameter) {
-                fields.push(Field {
-                    name: parameter.clone(),
-                    optional: false,
-                    shape: Shape::String,
-                });
-            }
-        }
-        let tool = ToolConfig {
-            action: format!("{upstream}.{}", name.get_ref().0).into(),
-            route: self.route,
-            cost: cost.transpose()?,
-            input: Shape::Record(fields),
-            opaque: self.opaque,
-        };
-        if tool.opaque && tool.has_fields_beyond_path() {
-            let message = "an opaque tool's body is not read, so its `input` may declare only path parameters";
-            return Err(source.error(name.span(), message));
-        }
-        Ok(tool)
-    }
-}
-
-type Complain<'a> = &'a dyn Fn(String) -> Problem;
-
-fn add_field(
-    fields: &mut Vec<Field>,
-    key: &str,
-    value: &toml::Value,
-    complain: Complain<'_>,
-) -> Result<(), Problem> {
-    let (name, optional) = key.trim().strip_suffix('?').map_or((key, false), |name| (name, true));
-    let name = name.trim();
-    if name.is_empty() || name.len() > 128 || name.contains(char::is_control) {
-        return Err(complain("a field's name is 1 to 128 bytes of printable text".into()));
-    }
-    if fields.iter().any(|field| *field.name == *name) {
-        return Err(complain(format!("the field `{name}` is declared twice")));
-    }
-    fields.push(Field { name: name.into(), optional, shape: shape(value, complain)? });
-    Ok(())
-}
-
-fn shape(value: &toml::Value, complain: Complain<'_>) -> Result<Shape, Problem> {
-    const TYPES: &str = "use \"string\", \"integer\", \"decimal\", \"boolean\", a list such as \
-                         [\"string\"], or a table; a key such as \"note?\" makes a field optional";
-    match value {
-        toml::Value::String(name) => match name.trim().to_ascii_lowercase().as_str() {
-            "string" => Ok(Shape::String),
-            "integer" => Ok(Shape::Integer),
-            "decimal" => Ok(Shape::Decimal),
-            "boolean" => Ok(Shape::Boolean),
-            _ => Err(complain(format!("unknown type `{name}`")).help(TYPES)),
-        },
-        toml::Value::Array(list) => match list.as_slice() {
-            [element] => Ok(Shape::List(Box::new(shape(element, complain)?))),
-            _ => Err(complain("a list names exactly one type".into()).help(TYPES)),
-        },
-        toml::Value::Table(table) => {
-            let mut fields = Vec::new();
-            table
-                .iter()
-                .try_for_each(|(key, value)| add_field(&mut fields, key, value, complain))?;
-            fields.sort_by(|a, b| a.name.cmp(&b.name));
-            Ok(Shape::Record(fields))
-        }
-        _ => Err(complain("this is not a type".into()).help(TYPES)),
-    }
 }

@@ -43,12 +43,12 @@ impl TryFrom<String> for Address {
     }
 }
 
-/// An `http` or `https` URL that further path segments can be added to.
+/// An `http` or `https` URL.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
-pub(super) struct BaseUrl(pub url::Url);
+pub(super) struct WebUrl(pub url::Url);
 
-impl TryFrom<String> for BaseUrl {
+impl TryFrom<String> for WebUrl {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
@@ -58,12 +58,16 @@ impl TryFrom<String> for BaseUrl {
         if !url.username().is_empty() || url.password().is_some() {
             return Err("a URL may not hold credentials; they come from a file or a variable");
         }
-        if url.query().is_some() || url.fragment().is_some() {
-            return Err("this URL may not have a query or a fragment");
+        if url.fragment().is_some() {
+            return Err("this URL may not have a fragment");
         }
         Ok(Self(url))
     }
 }
+
+#[derive(Deserialize)]
+#[serde(transparent)]
+pub(super) struct Period(#[serde(deserialize_with = "duration")] pub Duration);
 
 pub(super) fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
     let text = from.deserialize_any(Spelling("a duration such as \"30s\""))?;

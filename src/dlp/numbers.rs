@@ -88,6 +88,11 @@ impl<'a> Run<'a> {
         if joined && before.is_ascii_digit() {
             return None;
         }
+        // Most numbers in prose are short and stand alone.
+        let first = digits_at(haystack, start);
+        if first < 4 && !(1..=2).any(|gap| haystack.byte(start + first + gap).is_ascii_digit()) {
+            return None;
+        }
         let attached = joined && before.is_ascii_alphabetic();
         let mut run = Self { haystack, start, groups: Default::default(), count: 0, attached };
         let (mut at, mut separator, mut total) = (start, 0, 0);

@@ -11,7 +11,7 @@ use crate::call::{
 };
 use crate::clock::Time;
 use crate::policy::{PolicySet, could_allow};
-use crate::trace::{DecisionRecord, Outcome, OutcomeRecord, Receipt};
+use crate::trace::{DecisionRecord, Event, Outcome, OutcomeRecord, Receipt};
 
 /// Judges the reply of one call, and records the outcome when it is dropped, whatever drops it.
 #[derive(Debug)]
@@ -20,12 +20,12 @@ pub struct Exchange {
     policies: Arc<PolicySet>,
     subject: Subject,
     request: Arc<DecisionRecord>,
-    request_id: String,
+    receipt: Arc<Receipt>,
     arrival: Arrival,
     latency: Duration,
     decision: Decision,
     /// The verdicts on the reply that have a record. A long stream repeats them.
-    recorded: Vec<(Decision, Vec<Name>, Option<Observed>)>,
+    recorded: Vec<(Name, Decision, Vec<Name>, Option<Observed>)>,
     outcome: OutcomeRecord,
 }
 
@@ -35,7 +35,7 @@ impl Exchange {
         policies: Arc<PolicySet>,
         subject: Subject,
         request: DecisionRecord,
-        receipt: &Receipt,
+        receipt: Arc<Receipt>,
         arrival: Arrival,
     ) -> Self {
         let latency = arrival.instant.elapsed();
@@ -46,17 +46,34 @@ impl Exchange {
             subject,
             decision: request.verdict.decision,
             request: Arc::new(request),
-            request_id: receipt.id().to_owned(),
             arrival,
             latency,
             recorded: Vec::new(),
             outcome: OutcomeRecord::new(receipt.seq(), Outcome::Unknown, Executed::Unknown),
+            receipt,
         }
     }
 
     /// The record of the request.
     pub fn request(&self) -> &DecisionRecord {
         &self.request
+    }
+
+    /// For what a reply obliges the gateway to remember.
+    pub fn receipt(&self) -> &Receipt {
+        &self.receipt
+    }
+
+    pub fn event(&self, event: Event) {
+        self.gateway.trace.event(event);
+    }
+
+    pub fn subject(&self) -> &Subject {
+        &self.subject
+    }
+
+    pub fn policies(&self) -> &Arc<PolicySet> {
+        &self.policies
     }
 
     pub(super) fn decision(&self) -> Decision {
@@ -71,7 +88,7 @@ impl Exchange {
 
     /// Whether the caller could also do `action` to this resource.
     pub fn would_allow(&self, action: Action) -> bool {
-        let call = self.call(action, Item::default());
+        let call = self.call(action, self.subject.tool.clone(), Item::default());
         let verdict = judge(&call, &self.gateway.scanner, &self.policies, Time::now()).verdict;
         self.subject.mode == Mode::Shadow || Refusal::of(&verdict).is_none()
     }
@@ -94,13 +111,21 @@ impl Exchange {
 
     /// Judges a reply, or one piece of it. Gives what takes its place, if it is sanitized.
     pub fn receive(&mut self, item: Item) -> Result<Option<Item>, Refusal> {
+        self.judge(Action::Receive, self.subject.tool.clone(), item)
+    }
+
+    /// Judges something that the target sent as `action`, and as coming from `tool`.
+    pub fn judge(
+        &mut self,
+        action: Action,
+        tool: Tool,
+        item: Item,
+    ) -> Result<Option<Item>, Refusal> {
         self.outcome.unscanned |= item.unscanned;
-        if !self.policies.has_rules(Action::Receive, &self.subject.resource) {
+        let (gateway, asks) = (&self.gateway, action.needs_permit());
+        if !asks && !self.policies.has_rules(action.clone(), &self.subject.resource) {
             let scan = || {
-                item.parts
-                    .iter()
-                    .flat_map(|part| self.gateway.scanner.scan(part))
-                    .collect::<Vec<_>>()
+                item.parts.iter().flat_map(|part| gateway.scanner.scan(part)).collect::<Vec<_>>()
             };
             self.outcome.dlp.extend(
                 unblocking(std::slice::from_ref(&item), scan).iter().flat_map(Finding::kinds),
@@ -113,31 +138,29 @@ impl Exchange {
             instant: Instant::now(),
             link: link.map(|link| link.child()),
         };
-        let call = self.call(Action::Receive, item);
+        let call = self.call(action, tool, item);
         let judged = unblocking(&call.items, || {
-            judge(&call, &self.gateway.scanner, &self.policies, arrival.time)
+            judge(&call, &gateway.scanner, &self.policies, arrival.time)
         });
         let verdict = &judged.verdict;
         self.outcome.dlp.extend(&judged.dlp);
         self.decision = self.decision.max(verdict.decision);
 
-        let grounds = (verdict.decision, verdict.policy_ids.clone(), verdict.shadow.clone());
-        if (verdict.decision != Decision::Allow || verdict.shadow.is_some())
-            && !self.recorded.contains(&grounds)
-        {
-            let record = record::describe(
-                &call,
-                &judged,
-                &self.policies,
-                &self.gateway.keys,
-                link,
-                arrival.time,
-            );
+        let grounds = (
+            call.subject.tool.recorded.clone(),
+            verdict.decision,
+            verdict.policy_ids.clone(),
+            verdict.shadow.clone(),
+        );
+        let restricted = verdict.decision != Decision::Allow || verdict.shadow.is_some();
+        if asks || (restricted && !self.recorded.contains(&grounds)) {
+            let record =
+                record::describe(&call, &judged, &self.policies, &gateway.keys, link, arrival.time);
             let record = DecisionRecord { call: Some(self.outcome.call), ..record };
-            self.gateway.trace.append(&record);
-            self.gateway.count(&record, None);
-            self.gateway.export(arrival, &Arc::new(record), None, arrival.instant.elapsed(), None);
-            self.recorded.push(grounds);
+            gateway.trace.append(&record);
+            gateway.count(&record, None);
+            gateway.export(arrival, &Arc::new(record), None, arrival.instant.elapsed(), None);
+            self.recorded.extend((!asks).then_some(grounds));
         }
         match (self.subject.mode, Refusal::of(verdict)) {
             (Mode::Shadow, _) => Ok(None),
@@ -146,15 +169,29 @@ impl Exchange {
         }
     }
 
-    /// Notes that the whole reply has been handed on.
+    /// Has the rest of a stream judged by the set in force. One that listens for hours must not
+    /// keep the rules of its start.
+    pub fn renew_policies(&mut self) {
+        self.policies = self.gateway.policies.load_full();
+    }
+
+    /// Notes that the whole reply has been handed on, unless some of it failed.
     pub fn complete(mut self) {
-        self.outcome.outcome = Outcome::Completed;
+        if self.outcome.outcome == Outcome::Interrupted {
+            self.outcome.outcome = Outcome::Completed;
+        }
     }
 
     /// Notes why the call ends here, and gives the refusal as the agent should get it.
     pub fn fail(&mut self, mut refusal: Refusal) -> Refusal {
-        let by_rule =
-            matches!(refusal.code, Code::Forbidden | Code::PolicyError | Code::CannotSanitize);
+        let by_rule = matches!(
+            refusal.code,
+            Code::Forbidden
+                | Code::NotPermitted
+                | Code::ApprovalNeeded
+                | Code::PolicyError
+                | Code::CannotSanitize
+        );
         if self.outcome.executed == Executed::Yes {
             refusal.executed = Executed::Yes;
             refusal.reason = format!(
@@ -169,9 +206,9 @@ impl Exchange {
         refusal
     }
 
-    fn call(&self, action: Action, item: Item) -> Call {
+    fn call(&self, action: Action, tool: Tool, item: Item) -> Call {
         Call {
-            subject: Subject { action, cost: None, ..self.subject.clone() },
+            subject: Subject { action, tool, cost: None, ..self.subject.clone() },
             items: vec![item],
             flaw: None,
         }
@@ -192,7 +229,7 @@ impl Drop for Exchange {
         self.gateway.export(
             self.arrival,
             &self.request,
-            Some(&self.request_id),
+            Some(self.receipt.id()),
             self.latency,
             Some(&self.outcome),
         );

@@ -69,11 +69,13 @@ impl Judge<'_> {
                 None,
             );
         };
+        let Item { key, unscanned, provenance, judged_as, .. } = item;
         let sanitized = Item {
             parts,
-            key: item.key.clone(),
-            unscanned: item.unscanned,
-            provenance: item.provenance.clone(),
+            key: key.clone(),
+            unscanned: *unscanned,
+            provenance: provenance.clone(),
+            judged_as: judged_as.clone(),
         };
         // The tool will get the changed values, so the rules must hold for those too.
         let again = self.decide(&sanitized, &self.inspect(&sanitized));
@@ -93,6 +95,15 @@ impl Judge<'_> {
 
     fn decide(&self, item: &Item, findings: &[Vec<Finding>]) -> Verdict {
         let dlp = &findings.iter().flatten().flat_map(Finding::kinds).collect();
-        decide(&Question { subject: self.subject, item, dlp }, self.policies, self.now)
+        let own = item.judged_as.clone().map(|(action, tool)| Subject {
+            action,
+            tool,
+            ..self.subject.clone()
+        });
+        decide(
+            &Question { subject: own.as_ref().unwrap_or(self.subject), item, dlp },
+            self.policies,
+            self.now,
+        )
     }
 }

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
-use http::HeaderMap;
 
 pub use exchange::Exchange;
 
@@ -106,13 +105,13 @@ impl Gateway {
 
         // Record.
         let receipt = match self.trace.commit(&record).await {
-            Ok(receipt) => receipt,
+            Ok(receipt) => Arc::new(receipt),
             Err(failure) => return Handled::refused(Decision::Deny, None, failure),
         };
 
         // Forward, and inspect and decide the reply. The exchange records the outcome.
         let mut exchange =
-            Exchange::open(self.clone(), policies, call.subject, record, &receipt, arrival);
+            Exchange::open(self.clone(), policies, call.subject, record, receipt.clone(), arrival);
         let answer = target.forward(sanitized, &receipt, &mut exchange).await;
         let answer = answer.map_err(|failure| exchange.fail(failure));
         let (decision, record) = (exchange.decision(), Some(receipt.id().to_owned()));
@@ -141,8 +140,8 @@ impl Gateway {
         self.refuse(arrival, record, refusal).await
     }
 
-    pub fn arrive(&self, headers: &HeaderMap) -> Arrival {
-        let caller = Link::of_caller(headers);
+    pub fn arrive(&self, traceparent: Option<&str>) -> Arrival {
+        let caller = traceparent.and_then(Link::of_caller);
         let link = self.telemetry.spans.as_ref().map_or(caller, |spans| Some(spans.begin(caller)));
         Arrival { time: Time::now(), instant: Instant::now(), link }
     }

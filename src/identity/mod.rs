@@ -8,6 +8,7 @@ use arc_swap::ArcSwap;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{AUTHORIZATION, HOST, ORIGIN};
 use http::request::Parts;
+use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::percent_decode_str;
 
@@ -73,6 +74,17 @@ impl Identity {
         problems
     }
 
+    /// The caller in the session that W3C baggage names, unless the request has named one already.
+    pub fn with_baggage(&self, caller: &Caller, baggage: &str) -> Option<Caller> {
+        let session = session_in_baggage(baggage)
+            .filter(|_| caller.session.is_none() && self.names_sessions(&caller.agent))?;
+        Some(Caller { session: Some(session), ..caller.clone() })
+    }
+
+    fn names_sessions(&self, agent: &str) -> bool {
+        self.config.agents.get(agent).is_some_and(|agent| agent.sessions == Sessions::Named)
+    }
+
     /// Names the caller and takes its credentials out of the request. `session` is from the URL.
     pub fn identify(
         &self,
@@ -125,8 +137,7 @@ impl Identity {
         };
         request.headers.remove(AUTHORIZATION);
         request.headers.remove(API_KEY);
-        let named =
-            self.config.agents.get(agent).is_some_and(|agent| agent.sessions == Sessions::Named);
+        let named = self.names_sessions(agent);
         Ok(Caller {
             agent: agent.clone(),
             author: Author::Model,
@@ -178,36 +189,44 @@ fn remove_headers_with(headers: &mut HeaderMap, token: &[u8]) {
 /// A web page can make a browser call loopback, by its address or by rebinding its own name.
 /// Neither may pass for the default agent.
 fn is_from_this_machine(request: &Parts) -> bool {
-    let is_local = |authority: &str| {
-        let authority =
-            authority.rsplit("://").next().unwrap_or_default().parse::<http::uri::Authority>();
-        authority.is_ok_and(|authority| {
-            let address = authority.host().trim_matches(['[', ']']).parse::<IpAddr>();
-            address.map_or(authority.host().eq_ignore_ascii_case("localhost"), |ip| {
-                ip.is_loopback() || ip.is_unspecified()
-            })
-        })
-    };
-    let named = [HOST, ORIGIN]
-        .map(|name| request.headers.get(name).map(|value| value.to_str().unwrap_or("?")));
-    named
-        .into_iter()
-        .chain([request.uri.authority().map(|authority| authority.as_str())])
-        .flatten()
-        .all(is_local)
+    hosts(request).chain(origin(request)).all(is_loopback)
         && request.headers.get("sec-fetch-site").is_none_or(|site| site != "cross-site")
 }
 
+/// The names by which a request addresses us: HTTP/1.1's `Host` and HTTP/2's authority.
+pub fn hosts(request: &Parts) -> impl Iterator<Item = &str> {
+    let header = request.headers.get(HOST).map(|value| value.to_str().unwrap_or("?"));
+    header.into_iter().chain(request.uri.authority().map(Authority::as_str))
+}
+
+pub fn origin(request: &Parts) -> Option<&str> {
+    request.headers.get(ORIGIN).map(|value| value.to_str().unwrap_or("?"))
+}
+
+/// Whether a host or an origin names this machine.
+pub fn is_loopback(name: &str) -> bool {
+    name.rsplit("://").next().unwrap_or_default().parse::<Authority>().is_ok_and(|authority| {
+        let address = authority.host().trim_matches(['[', ']']).parse::<IpAddr>();
+        address.map_or(authority.host().eq_ignore_ascii_case("localhost"), |ip| {
+            ip.is_loopback() || ip.is_unspecified()
+        })
+    })
+}
+
 fn named_session(headers: &HeaderMap) -> Option<String> {
-    let header = headers.get("aegis-session").map(|name| String::from_utf8_lossy(name.as_bytes()));
+    let header = headers
+        .get("aegis-session")
+        .map(|name| String::from_utf8_lossy(name.as_bytes()).trim().to_owned());
     let baggage = || {
-        let lists = headers.get_all("baggage").iter().filter_map(|list| list.to_str().ok());
-        let mut members = lists
-            .flat_map(|list| list.split(','))
-            .filter_map(|member| member.split(';').next()?.split_once('='));
-        members
-            .find(|(key, _)| key.trim() == "aegis.session")
-            .map(|(_, name)| percent_decode_str(name).decode_utf8_lossy())
+        headers.get_all("baggage").iter().find_map(|list| session_in_baggage(list.to_str().ok()?))
     };
-    header.or_else(baggage).map(|name| name.trim().to_owned()).filter(|name| !name.is_empty())
+    header.filter(|name| !name.is_empty()).or_else(baggage)
+}
+
+fn session_in_baggage(list: &str) -> Option<String> {
+    let mut members =
+        list.split(',').filter_map(|member| member.split(';').next()?.split_once('='));
+    let (_, name) = members.find(|(key, _)| key.trim() == "aegis.session")?;
+    Some(percent_decode_str(name).decode_utf8_lossy().trim().to_owned())
+        .filter(|name| !name.is_empty())
 }

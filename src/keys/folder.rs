@@ -2,6 +2,7 @@
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::io;
+use std::net::SocketAddr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -41,6 +42,24 @@ impl Layout {
         self.0.join("admin.token")
     }
 
+    fn address(&self) -> PathBuf {
+        self.0.join("address")
+    }
+
+    /// Where the gateway that holds this folder listens, if one runs. It keeps the file locked.
+    pub fn running_gateway(&self) -> Option<SocketAddr> {
+        let file = File::open(self.address()).ok()?;
+        let locked = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+        io::read_to_string(file).ok()?.trim().parse().ok().filter(|_| locked)
+    }
+
+    /// The log of a gateway that `aegis mcp` started.
+    pub fn open_log(&self) -> io::Result<(PathBuf, File)> {
+        make_folder(&self.0)?;
+        let path = self.0.join("gateway.log");
+        File::options().create(true).append(true).open(&path).map(|file| (path, file))
+    }
+
     /// Written last on the first start. From then on, a missing part is a loss.
     fn node(&self) -> PathBuf {
         self.0.join("node")
@@ -54,7 +73,8 @@ pub struct DataFolder {
     pub keys: Arc<Keys>,
     /// No start has finished here, so the trace and the journal may still be made.
     pub is_new: bool,
-    _lock: File,
+    /// The folder itself, and the file that gives the address.
+    locks: Vec<File>,
 }
 
 impl DataFolder {
@@ -86,7 +106,21 @@ impl DataFolder {
             let message = format!("the keys in {} are not those of this data", keys.display());
             return Err(Problem::error(message).help("restore the keys folder from a backup"));
         }
-        Ok(Self { layout, keys, is_new: node.is_none(), _lock: lock })
+        Ok(Self { layout, keys, is_new: node.is_none(), locks: vec![lock] })
+    }
+
+    /// Tells commands where this gateway listens.
+    pub fn announce(&mut self, address: SocketAddr) -> Result<(), Problem> {
+        let write = || {
+            // It is locked before it has its name, so no reader ever competes for the lock.
+            let draft = self.layout.address().with_extension("tmp");
+            std::fs::write(&draft, format!("{address}\n"))?;
+            let file = File::open(&draft)?;
+            file.lock()?;
+            std::fs::rename(&draft, self.layout.address()).map(|()| file)
+        };
+        self.locks.push(write().map_err(|error| failure(&self.layout.0, &error))?);
+        Ok(())
     }
 
     /// Call once the trace and the journal are open.

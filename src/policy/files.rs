@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::config::Config;
+use crate::config::{Config, LOCK_FILE};
 use crate::source::{Problem, Source};
 
 /// Links are followed, so this also ends a loop of them.
@@ -23,10 +23,10 @@ pub fn read_sources(config: &Config) -> Result<Vec<(String, Source)>, Problem> {
         let relative = path.strip_prefix(&config.policies).unwrap_or(path);
         Ok((relative.display().to_string(), Source::read(path)?))
     };
-    files.iter().map(read).collect()
+    files.iter().filter(|(path, _)| !path.ends_with(LOCK_FILE)).map(read).collect()
 }
 
-/// Changes whenever a policy file does. It is cheap enough to take several times a second, and
+/// Changes whenever a policy file or the lock file does. It is cheap enough to take several times a second, and
 /// unlike a file system's notifications it sees through a swapped link and works on any mount.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stamp(Result<Vec<FileStamp>, io::ErrorKind>);
@@ -76,7 +76,7 @@ fn walk(folder: &Path, depth: usize, files: &mut Vec<(PathBuf, Metadata)>) -> io
             walk(&path, depth + 1, files)?;
         } else if name.ends_with(".cedar.txt") {
             return Err(named(io::Error::other("this would not be loaded; remove the `.txt`")));
-        } else if name.ends_with(".cedar") {
+        } else if name.ends_with(".cedar") || (depth == 0 && name == LOCK_FILE) {
             files.push((path, metadata));
         }
     }

@@ -7,7 +7,7 @@ use super::reads::{self, path_of, tested_path};
 use super::rule::{Rule, known_kind};
 use super::schema::Situation;
 use crate::call::{Action, Author, Resource, Shape};
-use crate::config::Config;
+use crate::config::{Config, Protocol};
 use crate::source::Problem;
 
 /// `situations` are those that the rule's scope takes in.
@@ -35,6 +35,19 @@ pub(super) fn check(rule: &Rule, situations: &[&Situation], config: &Config) -> 
         problems.push(rule.error(None, message).into_warning());
     }
     problems
+}
+
+/// Names the fields that a schema has and rules cannot read.
+pub(super) fn invisible_fields(config: &Config) -> impl Iterator<Item = Problem> {
+    const NAMED: usize = 10;
+    config.upstreams.values().filter_map(|upstream| {
+        let mut tools = upstream.tools.values().filter(|tool| !tool.invisible.is_empty());
+        let named: Vec<_> = tools.by_ref().take(NAMED).map(|tool| format!("`{}`: {}", tool.action, tool.invisible.join(", "))).collect();
+        let more = Some(tools.count()).filter(|more| *more > 0).map(|more| format!("; and fields of {more} more tools"));
+        let problem = Problem::error(format!("invisible to rules, since Cedar cannot type them: {}{}", named.join("; "), more.unwrap_or_default()));
+        let hint = "checks and DLP still see them, and a tool's `input` can declare them; `aegis policy schema` names them all";
+        (!named.is_empty()).then(|| problem.help(hint).into_warning())
+    })
 }
 
 /// A name that the config does not have would make its rule silently never match.
@@ -106,14 +119,17 @@ fn tools<'a>(situations: &[&Situation], config: &'a Config) -> Option<Vec<&'a st
     let mut names = Vec::new();
     for Situation { action, resource, .. } in situations {
         let Resource::Upstream(upstream) = resource else {
-            names.push(Action::Read.name());
+            names.extend([Action::Read.name(), Action::Delete.name()]);
             continue;
         };
-        let tools =
-            &config.upstreams.get(upstream).filter(|upstream| !upstream.tools.is_empty())?.tools;
-        let possible = tools
-            .iter()
-            .filter(|(_, tool)| *action == Action::Receive || *tool.action == *action.name());
+        let upstream = config.upstreams.get(upstream).filter(|upstream| upstream.closed)?;
+        // What comes back from an MCP server also goes by the name of its method.
+        if upstream.protocol == Protocol::Mcp && !action.needs_permit() {
+            return None;
+        }
+        let tools = upstream.tools.iter().chain(&upstream.methods);
+        let possible =
+            tools.filter(|(_, tool)| *action == Action::Receive || *tool.action == *action.name());
         names.extend(possible.map(|(name, _)| &**name));
     }
     (!names.is_empty()).then_some(names)

@@ -18,7 +18,7 @@ pub use files::{Stamp, read_sources};
 pub use schema::schema_text;
 
 use crate::call::{Action, Name, Resource, Shape};
-use crate::config::{Check, Config};
+use crate::config::{Check, Config, Protocol, Upstream};
 use crate::segment::sha256;
 use crate::source::{Problem, Source};
 use reads::Needs;
@@ -34,6 +34,8 @@ pub struct PolicySet {
     slices: HashMap<(Action, Resource), Slice>,
     entities: Entities,
     checks: BTreeMap<Name, Check>,
+    /// The MCP upstreams, with the tools that were pinned beside these policies.
+    servers: BTreeMap<Name, Upstream>,
     warnings: Vec<Problem>,
 }
 
@@ -47,9 +49,12 @@ struct Slice {
 }
 
 impl PolicySet {
-    /// Reads and compiles the config's policy folder.
+    /// Reads and compiles the config's policy folder, with its lock file.
     pub fn load(config: &Config) -> Result<Self, Vec<Problem>> {
-        Self::compile(config, &read_sources(config).map_err(|problem| vec![problem])?)
+        let (sources, pinned) = read_sources(config)
+            .and_then(|sources| Ok((sources, config.pinned()?)))
+            .map_err(|problem| vec![problem])?;
+        Self::compile(&pinned, &sources)
     }
 
     /// `sources` are the policy files, each with its path below the policy folder.
@@ -81,8 +86,20 @@ impl PolicySet {
                 format!("{} has no policies, so nothing is permitted", config.policies.display());
             problems.push(Problem::error(message).into_warning());
         }
+        problems.extend(config.warnings.iter().cloned().chain(lint::invisible_fields(config)));
+        let servers =
+            config.upstreams.iter().filter(|(_, upstream)| upstream.protocol == Protocol::Mcp);
+        let servers = servers.map(|(name, upstream)| (name.clone(), upstream.clone())).collect();
         let (version, checks) = (version(config, &model, &rules), config.checks.clone());
-        Ok(Self { version, rules, slices, entities: model.entities, checks, warnings: problems })
+        Ok(Self {
+            version,
+            rules,
+            slices,
+            entities: model.entities,
+            checks,
+            servers,
+            warnings: problems,
+        })
     }
 
     /// A digest of all that decides. Comments, layout and encoding do not change it.
@@ -110,6 +127,10 @@ impl PolicySet {
             .iter()
             .flat_map(|slice| &slice.rules)
             .any(|&index| self.rules.get(index).is_some_and(|rule| !rule.shadow))
+    }
+
+    pub fn server(&self, name: &str) -> Option<&Upstream> {
+        self.servers.get(name)
     }
 
     /// The declared arguments of a tool.

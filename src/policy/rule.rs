@@ -188,7 +188,7 @@ impl Rule {
         let action = &situation.action_uid;
         let by_action = match self.policy.action_constraint() {
             ActionConstraint::Any => true,
-            ActionConstraint::Eq(uid) => uid == action,
+            ActionConstraint::Eq(uid) => uid == action || situation.alias.as_ref() == Some(uid),
             ActionConstraint::In(uids) => uids.iter().any(|uid| is_in(action, uid, entities)),
         };
         by_action && in_scope(&self.resource, &situation.resource_uid, entities)

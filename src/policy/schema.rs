@@ -9,7 +9,7 @@ use cedar_policy_core::ast::EntityUID;
 use cedar_policy_core::entities::Entities;
 
 use crate::call::{Action, Name, Resource, Shape};
-use crate::config::Config;
+use crate::config::{Config, Protocol};
 use crate::source::Problem;
 
 /// What policies are checked against and evaluated in.
@@ -27,6 +27,8 @@ pub(super) struct Situation {
     pub resource: Resource,
     pub action_uid: Arc<EntityUID>,
     pub resource_uid: Arc<EntityUID>,
+    /// On an open upstream, `NAME.*` is every request, so a scope that names it takes this in too.
+    pub alias: Option<Arc<EntityUID>>,
     /// The arguments of a declared tool.
     pub input: Option<Shape>,
 }
@@ -60,21 +62,27 @@ fn situations(config: &Config) -> Vec<Situation> {
     let mut all = Vec::new();
     let mut add = |action: Action, resource: &Resource, input: Option<&Shape>| {
         let uids = uid("Action", action.name()).zip(uid(resource.entity_type(), resource.name()));
+        let open = config.upstreams.get(resource.name()).is_some_and(|upstream| !upstream.closed)
+            && input.is_some();
         all.extend(uids.map(|(action_uid, resource_uid)| Situation {
             action,
             resource: resource.clone(),
             action_uid,
             resource_uid,
+            alias: open.then(|| uid("Action", &open_action(resource.name()))).flatten(),
             input: input.cloned(),
         }));
     };
     for (name, upstream) in &config.upstreams {
         let resource = Resource::Upstream(name.clone());
-        for tool in upstream.tools.values() {
+        for tool in upstream.tools.values().chain(upstream.methods.values()) {
             add(Action::Tool(tool.action.clone()), &resource, Some(&tool.input));
         }
-        if upstream.tools.is_empty() {
+        if !upstream.closed {
             add(Action::Tool(open_action(name)), &resource, None);
+        }
+        if upstream.protocol == Protocol::Mcp {
+            add(Action::Protocol, &resource, None);
         }
         add(Action::Receive, &resource, None);
     }
@@ -123,13 +131,22 @@ pub fn schema_text(config: &Config) -> String {
     action(r#""write", "read", "delete""#, "Memory", "author: String");
     action(r#""receive""#, "[Upstream, Memory]", "tool: String, item?: Item");
     action(r#""reveal""#, "[Upstream, Memory]", "kind: String, tool: String, path: String");
+    action(r#""protocol""#, "Upstream", "tool: String");
     for (name, upstream) in &config.upstreams {
-        for tool in upstream.tools.values() {
-            let fields = format!("tool: String, input: {}", cedar_type(&tool.input));
-            action(&format!("\"{}\" in [\"call\"]", tool.action), "Upstream", &fields);
+        let mut groups = r#""call""#.to_owned();
+        if !upstream.closed {
+            action(&format!("\"{}\" in [{groups}]", open_action(name)), "Upstream", "tool: String");
+            groups += &format!(", \"{}\"", open_action(name));
         }
-        if upstream.tools.is_empty() {
-            action(&format!("\"{}\" in [\"call\"]", open_action(name)), "Upstream", "tool: String");
+        for tool in upstream.tools.values().chain(upstream.methods.values()) {
+            let mut fields = format!("tool: String, input: {}", cedar_type(&tool.input));
+            if !tool.invisible.is_empty() {
+                fields += &format!(
+                    "\n    // Invisible to rules: {}",
+                    tool.invisible.join(", ").replace(char::is_control, " ")
+                );
+            }
+            action(&format!("\"{}\" in [{groups}]", tool.action), "Upstream", &fields);
         }
     }
     text

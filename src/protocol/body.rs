@@ -9,7 +9,6 @@ use http::HeaderMap;
 use http::header::EXPECT;
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
-use hyper::body::Incoming;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::coding::Decoder;
@@ -97,7 +96,7 @@ pub(super) enum Stop {
 #[derive(Debug)]
 pub(super) struct Inflow {
     read: Bytes,
-    rest: Option<Incoming>,
+    rest: Option<Body>,
     lease: Lease,
     /// What is left unread is drained when this is dropped.
     lingers: bool,
@@ -105,14 +104,14 @@ pub(super) struct Inflow {
 }
 
 impl Inflow {
-    pub fn request(body: Incoming, headers: &HeaderMap, budget: &Budget) -> Self {
+    pub fn request(body: Body, headers: &HeaderMap, budget: &Budget) -> Self {
         let mut inflow = Self::reply(body, budget);
         // A client that waits for `100 Continue` has sent nothing yet.
         inflow.lingers = !headers.contains_key(EXPECT);
         inflow
     }
 
-    pub fn reply(body: Incoming, budget: &Budget) -> Self {
+    pub fn reply(body: Body, budget: &Budget) -> Self {
         let rest = (!body.is_end_stream()).then_some(body);
         Self { read: Bytes::new(), rest, lease: budget.lease(), lingers: false, broken: false }
     }

@@ -2,11 +2,13 @@
 
 mod body;
 mod coding;
+pub mod mcp;
 mod media;
 mod native;
 mod path;
 mod problem;
 mod proxy;
+mod relay;
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -15,14 +17,16 @@ use std::sync::Arc;
 use http::header::{CONTENT_TYPE, UPGRADE};
 use http::request::Parts;
 use http::{Method, Request, Response};
-use hyper::body::Incoming;
+use tokio_util::sync::CancellationToken;
 
 use crate::call::{Caller, Code, Mode, Name, Refusal};
-use crate::config::Config;
+use crate::config::{Config, Endpoint, Protocol};
 use crate::gateway::{Arrival, Gateway, Handled};
 use crate::identity::Identity;
 use crate::memory::Memory;
+use crate::session::Claims;
 use crate::source::Problem;
+use crate::state::Store;
 use crate::upstream::Body;
 use body::{Budget, Inflow};
 use path::Path;
@@ -36,7 +40,10 @@ pub struct Front {
     identity: Identity,
     memory: Memory,
     proxies: HashMap<Name, Proxy>,
+    servers: HashMap<Name, Arc<mcp::Server>>,
+    claims: Claims,
     budget: Budget,
+    draining: CancellationToken,
 }
 
 /// A request whose caller is known, with the routing prefix taken off its path.
@@ -46,43 +53,73 @@ struct Inbound {
     head: Parts,
     path: Path,
     body: Inflow,
+    hung_up: CancellationToken,
 }
 
 impl Front {
+    /// `draining` ends the streams that only listen.
     pub fn new(
         config: Arc<Config>,
         gateway: Arc<Gateway>,
         identity: Identity,
-        memory: Memory,
+        store: Arc<dyn Store>,
+        draining: CancellationToken,
     ) -> Result<Self, Problem> {
-        let proxy = |(name, upstream): (&Name, _)| Ok((name.clone(), Proxy::new(name, upstream)?));
-        let proxies = config.upstreams.iter().map(proxy).collect::<Result<_, Problem>>()?;
+        let (mut proxies, mut servers) = (HashMap::new(), HashMap::new());
+        for (name, upstream) in &config.upstreams {
+            match (upstream.protocol, &upstream.endpoint) {
+                (Protocol::Http, Endpoint::Remote(remote)) => {
+                    drop(proxies.insert(name.clone(), Proxy::new(name, upstream, remote)?))
+                }
+                _ => drop(servers.insert(
+                    name.clone(),
+                    mcp::Server::new(name, upstream, &gateway, config.http)?.into(),
+                )),
+            }
+        }
+        let (memory, claims) =
+            (Memory::new(store.clone()), Claims::new(store, gateway.keys.clone()));
         let budget = Budget::new(config.http.max_in_flight);
-        Ok(Self { config, gateway, identity, memory, proxies, budget })
+        Ok(Self { config, gateway, identity, memory, claims, proxies, servers, budget, draining })
     }
 
-    pub async fn serve(&self, request: Request<Incoming>, peer: IpAddr) -> Response<Body> {
-        problem::respond(self.route(request, peer).await)
+    /// `hung_up` says that the client no longer waits for the reply's head.
+    pub async fn serve(
+        self: &Arc<Self>,
+        request: Request<Body>,
+        peer: IpAddr,
+        hung_up: CancellationToken,
+    ) -> Response<Body> {
+        problem::respond(self.route(request, peer, hung_up).await)
     }
 
-    async fn route(&self, request: Request<Incoming>, peer: IpAddr) -> Handled<Response<Body>> {
+    async fn route(
+        self: &Arc<Self>,
+        request: Request<Body>,
+        peer: IpAddr,
+        hung_up: CancellationToken,
+    ) -> Handled<Response<Body>> {
         let (mut head, body) = request.into_parts();
-        let arrival = self.gateway.arrive(&head.headers);
+        let arrival = self
+            .gateway
+            .arrive(head.headers.get("traceparent").and_then(|value| value.to_str().ok()));
         let body = Inflow::request(body, &head.headers, &self.budget);
         let mut path = Path::normalise(head.uri.path());
-        let session = path.take_session();
-        let caller = match self.identity.identify(&mut head, peer, session) {
+        let (session, first) = (path.take_session(), path.take_first().unwrap_or_default());
+        let server = self.servers.get(first.as_str());
+        let welcome = server.map_or(Ok(()), |_| mcp::check_origin(&head, &self.config));
+        let caller = match welcome.and_then(|()| self.identity.identify(&mut head, peer, session)) {
             Ok(caller) => Arc::new(caller),
             Err(refusal) => return self.gateway.turn_away(arrival, None, refusal).await,
         };
-        let (agent, first) = (caller.agent.clone(), path.take_first().unwrap_or_default());
-        let unsupported = unsupported(&head);
-        let inbound = Inbound { arrival, caller, head, path, body };
-        let refusal = match (unsupported, self.proxies.get(first.as_str())) {
-            (Some(refusal), _) => refusal,
-            (None, Some(proxy)) => return proxy.serve(self, inbound).await,
-            (None, None) if first == "v1" => return Box::pin(native::serve(self, inbound)).await,
-            (None, None) => Refusal::new(
+        let (agent, unsupported) = (caller.agent.clone(), unsupported(&head));
+        let inbound = Inbound { arrival, caller, head, path, body, hung_up };
+        let refusal = match (unsupported, self.proxies.get(first.as_str()), server) {
+            (Some(refusal), ..) => refusal,
+            (_, Some(proxy), _) => return proxy.serve(self, inbound).await,
+            (_, _, Some(server)) => return Box::pin(server.serve(self, inbound)).await,
+            _ if first == "v1" => return Box::pin(native::serve(self, inbound)).await,
+            _ => Refusal::new(
                 Code::UnknownRoute,
                 "the path starts with no upstream's name; it should be /{upstream}/... or /v1/...",
             ),
@@ -90,10 +127,16 @@ impl Front {
         self.gateway.turn_away(arrival, Some(agent), refusal).await
     }
 
-    /// Reads agents' tokens and upstreams' credentials again.
-    pub fn reread_secrets(&self) -> Vec<Problem> {
-        let upstreams = self.proxies.values().filter_map(|proxy| proxy.upstream.reread().err());
-        self.identity.reread().into_iter().chain(upstreams).collect()
+    /// Reads agents' tokens and upstreams' credentials again, and ends idle MCP servers.
+    pub fn upkeep(&self) -> Vec<Problem> {
+        let proxies = self.proxies.values().map(|proxy| proxy.upstream.reread());
+        let upstreams = proxies.chain(self.servers.values().map(|server| server.upkeep()));
+        self.identity.reread().into_iter().chain(upstreams.filter_map(Result::err)).collect()
+    }
+
+    /// Ends the MCP servers that the gateway started.
+    pub async fn close(&self) {
+        futures_util::future::join_all(self.servers.values().map(|server| server.close())).await;
     }
 
     pub fn bytes_in_flight(&self) -> usize {

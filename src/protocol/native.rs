@@ -25,7 +25,7 @@ const MAX_KEY: usize = 1024;
 pub(super) async fn serve(front: &Front, mut inbound: Inbound) -> Handled<Response<Body>> {
     let (action, namespace, key) = match route(front, &inbound) {
         Ok(routed) => routed,
-        Err(refusal) => return refuse(front, &inbound, refusal).await,
+        Err(refusal) => return refuse(front, inbound, refusal).await,
     };
     let (mut item, mut ttl, mut flaw) = (Item::default(), None, None);
     match read(front, &mut inbound, &action, &key).await {
@@ -53,7 +53,7 @@ pub(super) async fn serve(front: &Front, mut inbound: Inbound) -> Handled<Respon
         .await
 }
 
-async fn refuse(front: &Front, inbound: &Inbound, refusal: Refusal) -> Handled<Response<Body>> {
+async fn refuse(front: &Front, inbound: Inbound, refusal: Refusal) -> Handled<Response<Body>> {
     let mut handled =
         front.gateway.turn_away(inbound.arrival, Some(inbound.caller.agent.clone()), refusal).await;
     if let Err(refusal @ Refusal { code: Code::MethodNotAllowed, .. }) = &handled.result {

@@ -69,7 +69,7 @@ pub(super) fn document(refusal: &Refusal, decision: Decision, record: Option<&st
     .to_string()
 }
 
-fn status(code: Code) -> StatusCode {
+pub(super) fn status(code: Code) -> StatusCode {
     match code {
         // A pending approval is never 202, which store clients take for success.
         Code::ApprovalNeeded
@@ -77,13 +77,23 @@ fn status(code: Code) -> StatusCode {
         | Code::NotPermitted
         | Code::PolicyError
         | Code::CannotSanitize
-        | Code::UnknownTool => StatusCode::FORBIDDEN,
+        | Code::UnknownTool
+        | Code::ToolChanged
+        | Code::ForbiddenOrigin => StatusCode::FORBIDDEN,
         Code::Unauthenticated => StatusCode::UNAUTHORIZED,
-        Code::UnknownRoute | Code::NotFound => StatusCode::NOT_FOUND,
+        Code::UnknownRoute
+        | Code::NotFound
+        | Code::UnknownMethod
+        | Code::UnknownSession
+        | Code::UnknownTask => StatusCode::NOT_FOUND,
         Code::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
-        Code::Malformed | Code::Ambiguous | Code::TooDeep | Code::UnsupportedProtocol => {
-            StatusCode::BAD_REQUEST
-        }
+        Code::Malformed
+        | Code::InvalidArguments
+        | Code::HeaderMismatch
+        | Code::Cancelled
+        | Code::Ambiguous
+        | Code::TooDeep
+        | Code::UnsupportedProtocol => StatusCode::BAD_REQUEST,
         Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Code::UnsupportedEncoding => StatusCode::UNSUPPORTED_MEDIA_TYPE,
         Code::ClientTimeout => StatusCode::REQUEST_TIMEOUT,

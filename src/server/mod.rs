@@ -8,7 +8,7 @@ mod upkeep;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use tokio::runtime::Runtime;
@@ -21,13 +21,13 @@ use crate::dlp::Scanner;
 use crate::gateway::Gateway;
 use crate::identity::Identity;
 use crate::keys::DataFolder;
-use crate::memory::Memory;
 use crate::policy::{PolicySet, Stamp};
 use crate::protocol::Front;
 use crate::source::Problem;
 use crate::state::Embedded;
 use crate::telemetry::Telemetry;
 use crate::trace::{Checked, Trace};
+use crate::upstream::boxed;
 use detach::Detachable;
 use listener::Listener;
 
@@ -43,7 +43,7 @@ struct Node {
     data: DataFolder,
     gateway: Arc<Gateway>,
     store: Arc<Embedded>,
-    front: Front,
+    front: Arc<Front>,
     /// Calls outlive a client that hangs up, so connections alone do not bound them.
     calls: Arc<Semaphore>,
     /// Connections of agents, and calls.
@@ -54,6 +54,9 @@ struct Node {
 impl Server {
     pub fn runtime() -> Result<Runtime, Problem> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
+        // A batch of records is cut when the runtime looks up from its tasks. Doing that less often
+        // than the usual 61 makes the batches of a busy gateway larger.
+        builder.event_interval(512);
         // Policies and JSON are walked by recursion. A stack costs only as much as is used.
         let runtime = builder.enable_all().thread_name("aegis").thread_stack_size(8 << 20).build();
         runtime.map_err(|error| Problem::error(format!("cannot start the runtime: {error}")))
@@ -79,7 +82,9 @@ impl Server {
         let agents = Listener::bind(config.listen, config.tls.as_ref(), config.http)?;
         let admin = Listener::bind(config.admin_listen, config.admin_tls.as_ref(), config.http)?;
         let (listen, admin_listen) = (agents.address, admin.address);
-        let node = Arc::new(Node::open(config, data, identity, policies)?);
+        let mut node = Node::open(config, data, identity, policies)?;
+        node.data.announce(listen)?;
+        let node = Arc::new(node);
 
         upkeep::start(&node, stamp)?;
         let router = admin::router(node.clone());
@@ -99,6 +104,15 @@ impl Server {
         Ok(Self { listen, runtime, node })
     }
 
+    /// Returns once no agent has had a connection for `period`.
+    pub async fn idle_for(&self, period: Duration) {
+        let mut since = Instant::now();
+        while since.elapsed() < period {
+            tokio::time::sleep(period.min(Duration::from_secs(1)) / 10).await;
+            since = if self.node.tasks.is_empty() { since } else { Instant::now() };
+        }
+    }
+
     /// Stops accepting and lets calls finish, until the drain timeout or `hurry`. A call that is
     /// cut off gets the outcome `unknown`.
     pub fn stop(self, hurry: impl Future<Output = ()>) {
@@ -112,6 +126,7 @@ impl Server {
                 () = hurry => {}
                 () = tokio::time::sleep(node.config.http.drain_timeout) => tracing::warn!("the drain timed out"),
             }
+            let _ = tokio::time::timeout(Duration::from_secs(3), node.front.close()).await;
         });
         runtime.shutdown_timeout(Duration::from_secs(1));
         node.store.close();
@@ -143,16 +158,19 @@ impl Node {
         let (policies, keys, store) =
             (ArcSwap::from_pointee(policies), data.keys.clone(), Arc::new(store));
         let gateway = Arc::new(Gateway { policies, scanner, keys, trace, telemetry });
+        let draining = CancellationToken::new();
         Ok(Self {
             front: Front::new(
                 config.clone(),
                 gateway.clone(),
                 identity,
-                Memory::new(store.clone()),
-            )?,
+                store.clone(),
+                draining.clone(),
+            )?
+            .into(),
             calls: Arc::new(Semaphore::new(config.http.max_connections)),
             tasks: TaskTracker::new(),
-            draining: CancellationToken::new(),
+            draining,
             config,
             data,
             gateway,
@@ -166,10 +184,11 @@ impl Node {
         peer: SocketAddr,
     ) -> listener::Response {
         let place = self.calls.clone().acquire_owned().await;
-        let tasks = self.tasks.clone();
+        let (tasks, hung_up) = (self.tasks.clone(), CancellationToken::new());
+        let _on_drop = hung_up.clone().drop_guard();
         let call = Box::pin(async move {
             let _place = place;
-            self.front.serve(request, peer.ip()).await
+            self.front.serve(request.map(boxed), peer.ip(), hung_up).await
         });
         Detachable::new(call, tasks).await
     }

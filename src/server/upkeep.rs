@@ -56,7 +56,7 @@ fn watch_files(node: &Node, mut loaded: Stamp) {
         }
         previous = stamp;
 
-        let current: Vec<_> = node.front.reread_secrets().iter().map(Problem::brief).collect();
+        let current: Vec<_> = node.front.upkeep().iter().map(Problem::brief).collect();
         for problem in current.iter().filter(|problem| !complaints.contains(*problem)) {
             tracing::error!(problem, "cannot renew a token");
         }

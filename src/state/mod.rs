@@ -63,7 +63,7 @@ pub enum Condition {
 }
 
 #[derive(Debug)]
-#[cfg_attr(not(test), expect(dead_code, reason = "only the contract suite deletes and adds"))]
+#[cfg_attr(not(test), expect(dead_code, reason = "only the contract suite adds"))]
 pub enum Operation {
     Put {
         value: Bytes,

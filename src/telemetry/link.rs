@@ -14,8 +14,8 @@ pub struct Link {
 
 impl Link {
     /// The caller's context. An invalid header counts as none, as the standard says.
-    pub fn of_caller(headers: &HeaderMap) -> Option<Self> {
-        let mut fields = headers.get("traceparent")?.to_str().ok()?.trim().split('-');
+    pub fn of_caller(traceparent: &str) -> Option<Self> {
+        let mut fields = traceparent.trim().split('-');
         let mut hex = |width| {
             let field = fields
                 .next()

@@ -101,8 +101,11 @@ impl Trace {
             return Err(unavailable());
         }
         if queue.push(Entry { record, effect, waiter: Some(waiter) }).ok_or_else(unavailable)? {
-            // Let every other call that is ready queue its record first, so that they share the sync.
-            tokio::task::yield_now().await;
+            // Let the calls that are ready, and then those that were about to be, queue their
+            // records first and share the sync. On an idle gateway this takes microseconds.
+            for _ in 0..3 {
+                tokio::task::yield_now().await;
+            }
             queue.hurry();
         }
         match tokio::time::timeout(self.timeout, &mut receipt).await {

@@ -158,6 +158,17 @@ pub enum Event {
         log: &'static str,
         bytes: usize,
     },
+    /// An MCP server offered a tool that is `new`, or `changed` since it was pinned.
+    ToolChanged {
+        upstream: Name,
+        tool: Option<String>,
+        change: &'static str,
+    },
+    /// A server that the gateway started `exited`, or wrote `noise` or an `oversized` line.
+    ServerFault {
+        upstream: Name,
+        fault: String,
+    },
     DamageFound {
         fault: String,
     },

@@ -1,5 +1,7 @@
-//! The only way out to a tool: a pooled HTTP client that adds the upstream's credential.
+//! The only way out to a tool: a pooled HTTP client that adds the upstream's credential, or a
+//! [`child`] process.
 
+pub mod child;
 pub mod tls;
 
 use std::error::Error;
@@ -38,6 +40,10 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
     http_body_util::Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
 }
 
+pub fn boxed(body: Incoming) -> Body {
+    body.map_err(Into::into).boxed_unsync()
+}
+
 /// A client that never follows a redirect and never uses a proxy.
 pub fn client(roots: tls::Roots<'_>, connect_timeout: Duration) -> Result<Client, Problem> {
     let mut tcp = HttpConnector::new();
@@ -68,7 +74,7 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(name: &Name, config: &config::Upstream) -> Result<Self, Problem> {
+    pub fn new(name: &Name, config: &config::Remote, timeout: Duration) -> Result<Self, Problem> {
         let uri = config.url.as_str().parse::<Uri>().map(Uri::into_parts).ok();
         let (scheme, authority) =
             (uri.and_then(|uri| uri.scheme.zip(uri.authority))).ok_or_else(|| {
@@ -86,7 +92,7 @@ impl Upstream {
             root: config.url.path().to_owned(),
             credential: config.credential.clone(),
             header: ArcSwapOption::empty(),
-            timeout: config.timeout,
+            timeout,
         };
         upstream.reread().map(|()| upstream)
     }
@@ -118,7 +124,7 @@ impl Upstream {
         path: &str,
         query: Option<&str>,
         _recorded: &Receipt,
-    ) -> Result<Response<Incoming>, Refusal> {
+    ) -> Result<Response<Body>, Refusal> {
         let base = if path.is_empty() { &self.root } else { &self.base };
         let target = [
             base.as_str(),
@@ -141,7 +147,11 @@ impl Upstream {
         let mut reply = std::pin::pin!(self.client.request(request));
         loop {
             match tokio::time::timeout(self.timeout, &mut reply).await {
-                Ok(result) => return result.map_err(|error| self.failure(&error)),
+                Ok(result) => {
+                    return result
+                        .map(|reply| reply.map(boxed))
+                        .map_err(|error| self.failure(&error));
+                }
                 Err(_) if uploading.as_ref().is_some_and(|moved| moved.swap(false, Relaxed)) => {}
                 Err(_) => {
                     let reason = format!(

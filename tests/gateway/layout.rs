@@ -9,7 +9,7 @@ const ROWS: &[&[&str]] = &[
     &["server"],
     &["protocol"],
     &["gateway"],
-    &["memory"],
+    &["memory", "session"],
     &["telemetry"],
     &["policy"],
     &["dlp", "identity", "state", "upstream"],

@@ -3,10 +3,14 @@
 import http.client
 import json
 import os
+import socket
 import subprocess
+import sys
 import threading
 import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -32,10 +36,13 @@ class Gateway:
         self.folder = folder
         self.process = None
 
-    def start(self, settings, policies, wrapper=(), **env):
+    def configure(self, settings, policies):
         (self.folder / "aegis.toml").write_text(CONFIG + settings)
         (self.folder / "policies").mkdir(exist_ok=True)
         (self.folder / "policies/main.cedar").write_text(policies)
+
+    def start(self, settings, policies, wrapper=(), **env):
+        self.configure(settings, policies)
         log = self.folder / "log"
         with log.open("w") as stderr:
             self.process = subprocess.Popen(
@@ -110,3 +117,29 @@ def payments():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def peers():
+    return Path(os.environ["PEERS"])
+
+
+@contextmanager
+def python_server(*command):
+    """Run a Python server that takes its port last, and give its MCP endpoint."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def listening():
+        assert process.poll() is None
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, *command, str(port)], **quiet) as process:
+        try:
+            eventually(listening)
+            yield f"http://127.0.0.1:{port}/mcp"
+        finally:
+            process.kill()

@@ -15,7 +15,7 @@ use http_body_util::BodyExt;
 use serde_json::Value;
 
 use super::{Failure, init};
-use crate::config::Config;
+use crate::config::{Config, Endpoint};
 use crate::keys::{Keys, Layout};
 use crate::server::Server;
 use crate::source::Problem;
@@ -34,7 +34,9 @@ pub(super) fn run(out: &mut dyn Write) -> Result<(), Failure> {
     config.listen.set_port(0);
     config.admin_listen.set_port(0);
     for upstream in config.upstreams.values_mut() {
-        upstream.url = format!("http://{tool}").parse().map_err(failed)?;
+        if let Endpoint::Remote(remote) = &mut upstream.endpoint {
+            remote.url = format!("http://{tool}").parse().map_err(failed)?;
+        }
     }
     let layout = Layout(config.data_dir.clone());
     let server = Server::start(config, runtime).map_err(Failure::Problems)?;

@@ -1,21 +1,15 @@
 //! `/{upstream}/...` for HTTP upstreams: a request becomes a call, and is then sent on.
 
-mod frames;
-mod headers;
-mod reply;
 mod routes;
-mod stream;
-
-use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::CONTENT_LENGTH;
 use http::request::Parts;
-use http::{Method, Request, Response};
+use http::{Method, Response};
 
 use super::body::Inflow;
 use super::path::Path;
-use super::{Front, Inbound, coding, media};
+use super::relay::{self, Answer, Plain, Terms, headers};
+use super::{Front, Inbound, media};
 use crate::call::{
     Action, Call, Code, Item, Mode, Name, Part, Place, Refusal, Resource, Subject, Tool,
 };
@@ -24,7 +18,7 @@ use crate::gateway::{Exchange, Handled, Target};
 use crate::json::Type;
 use crate::source::Problem;
 use crate::trace::{DecisionRecord, Receipt, Versions};
-use crate::upstream::{Body, Upstream, full};
+use crate::upstream::{Body, Upstream};
 use routes::{Matched, Routes};
 
 #[derive(Debug)]
@@ -36,8 +30,7 @@ pub(super) struct Proxy {
     routes: Routes,
     mode: Option<Mode>,
     allow_encoded_slashes: bool,
-    timeout: Duration,
-    stream_timeout: Duration,
+    terms: Terms,
 }
 
 /// A request on its way to the upstream, as it came unless sanitizing changes it.
@@ -55,21 +48,24 @@ struct Forwarding<'a> {
 }
 
 impl Proxy {
-    pub fn new(name: &Name, config: &config::Upstream) -> Result<Self, Problem> {
+    pub fn new(
+        name: &Name,
+        config: &config::Upstream,
+        remote: &config::Remote,
+    ) -> Result<Self, Problem> {
         Ok(Self {
-            upstream: Upstream::new(name, config)?,
+            upstream: Upstream::new(name, remote, config.timeout)?,
             name: name.clone(),
             any_action: format!("{name}.*").into(),
             routes: Routes::new(&config.tools),
             mode: config.mode,
             allow_encoded_slashes: config.allow_encoded_slashes,
-            timeout: config.timeout,
-            stream_timeout: config.stream_timeout,
+            terms: Terms::of(config),
         })
     }
 
     pub async fn serve(&self, front: &Front, inbound: Inbound) -> Handled<Response<Body>> {
-        let Inbound { arrival, caller, mut head, path, body } = inbound;
+        let Inbound { arrival, caller, mut head, path, body, .. } = inbound;
         headers::drop_named_by_connection(&mut head.headers);
         if let Some(link) = &arrival.link {
             link.pass_on(&mut head.headers);
@@ -128,7 +124,7 @@ impl Forwarding<'_> {
             )?);
         }
         let tool = self.matched.as_ref().map(|matched| matched.tool);
-        let has_fields = tool.is_some_and(config::ToolConfig::has_fields_beyond_path);
+        let has_fields = tool.is_some_and(|tool| tool.fields_in_body);
         if tool.is_some_and(|tool| tool.opaque) {
             item.unscanned = true;
         } else if !self.body.is_complete() {
@@ -218,7 +214,7 @@ impl Forwarding<'_> {
 }
 
 impl Target for Forwarding<'_> {
-    type Answer = reply::Answer;
+    type Answer = Answer<Plain>;
     type Reply = Response<Body>;
 
     async fn prepare(&mut self, _: &DecisionRecord) -> Result<Versions, Refusal> {
@@ -226,41 +222,38 @@ impl Target for Forwarding<'_> {
     }
 
     async fn forward(
-        mut self,
+        self,
         sanitized: Option<Vec<Item>>,
         receipt: &Receipt,
         exchange: &mut Exchange,
-    ) -> Result<reply::Answer, Refusal> {
+    ) -> Result<Answer<Plain>, Refusal> {
         let sanitized = sanitized.and_then(|mut items| items.pop());
         let changed =
             |place| sanitized.iter().flat_map(|item| &item.parts).find(|part| part.place == place);
         let path = self.outgoing_path(sanitized.as_ref());
         let query = changed(Place::Query).map(text).or(self.head.uri.query());
-        let mut headers = std::mem::take(&mut self.head.headers);
-        headers::prepare_request(&mut headers, self.body.is_complete());
-        if self.mode == Mode::Enforce {
-            coding::offer_only_readable(&mut headers);
-        }
-        let body = match changed(Place::Body)
+        let body = changed(Place::Body)
             .map(Part::raw)
             .filter(|body| Some(*body) != self.judged_body.as_ref())
-        {
-            Some(body) => {
-                headers::describe_changed_body(&mut headers);
-                headers.insert(CONTENT_LENGTH, body.len().into());
-                full(self.body.in_place_of_read(body.clone()))
-            }
-            None => self.body.relay(self.front.config.http.client_timeout),
-        };
+            .cloned();
         drop(self.judged_body);
-        let mut request = Request::new(body);
-        (*request.method_mut(), *request.headers_mut()) = (self.head.method, headers);
+        let request = relay::request(
+            self.head.method,
+            self.head.headers,
+            self.body,
+            body,
+            self.mode,
+            self.front,
+        );
         let response = self.proxy.upstream.send(request, &path, query, receipt).await?;
-        let opaque = self.matched.is_some_and(|matched| matched.tool.opaque);
-        reply::inspect(response, opaque, self.front, self.proxy, exchange).await
+        let terms = Terms {
+            opaque: self.matched.is_some_and(|matched| matched.tool.opaque),
+            ..self.proxy.terms.clone()
+        };
+        relay::inspect(response, terms, Plain::new(self.front), self.front, exchange).await
     }
 
-    fn deliver(answer: reply::Answer, exchange: Exchange) -> Response<Body> {
+    fn deliver(answer: Answer<Plain>, exchange: Exchange) -> Response<Body> {
         answer.deliver(exchange)
     }
 }

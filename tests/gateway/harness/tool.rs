@@ -110,6 +110,14 @@ impl Tool {
         *self.handler.lock().unwrap() = Box::new(move || std::future::ready(answer()).boxed());
     }
 
+    /// Answers by what the request's JSON body says.
+    pub fn serves(&self, mut answer: impl FnMut(&serde_json::Value) -> Answer + Send + 'static) {
+        let tool = self.clone();
+        self.answers_with(move || {
+            answer(&serde_json::from_slice(&tool.last().body).unwrap_or_default())
+        });
+    }
+
     pub fn answers(&self, status: u16, headers: &'static [(&str, &str)], body: impl Into<Bytes>) {
         let body = body.into();
         self.answers_with(move || respond(status, headers, body.clone()));

@@ -10,29 +10,29 @@ use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use tokio::sync::mpsc;
 
-use super::frames::{Framer, Framing, read_event, write_event};
+use super::frames::{Framer, Framing};
 use super::reply::broken;
-use crate::call::{Decision, Item, Refusal};
+use super::{Sieve, Terms};
+use crate::call::{Item, Refusal};
 use crate::gateway::Exchange;
 use crate::protocol::body::{Inflow, Stop};
 use crate::protocol::coding::{Decoder, STEP};
-use crate::protocol::media::{Media, read_reply};
-use crate::protocol::problem;
+use crate::protocol::media::Media;
 use crate::upstream::{Body, BoxError};
 
-pub(super) struct Stream {
-    pub body: Inflow,
+pub struct Stream<S> {
+    pub(super) body: Inflow,
     /// `None` when the reply passes unread.
-    pub reader: Option<Reader>,
-    pub upstream_timeout: Duration,
-    pub client_timeout: Duration,
+    pub(super) reader: Option<Reader>,
+    pub(super) sieve: S,
+    pub(super) terms: Terms,
+    pub(super) client_timeout: Duration,
 }
 
 pub(super) struct Reader {
     pub decoder: Option<Decoder>,
     pub framer: Framer,
     pub media: Media,
-    pub max_depth: usize,
 }
 
 /// A piece for the agent, or `None` for the clean end. A channel that just closes is an abort.
@@ -44,7 +44,7 @@ enum End {
     Refused(Refusal),
 }
 
-impl Stream {
+impl<S: Sieve> Stream<S> {
     pub fn start(self, exchange: Exchange) -> Body {
         let (out, pieces) = mpsc::channel(1);
         tokio::spawn(self.run(exchange, out));
@@ -59,58 +59,62 @@ impl Stream {
         StreamBody::new(frames).boxed_unsync()
     }
 
-    async fn run(mut self, mut exchange: Exchange, out: mpsc::Sender<Piece>) {
-        let events =
-            self.reader.as_ref().is_some_and(|reader| reader.framer.framing == Framing::Events);
-        let mut sink = Sink {
-            holds: exchange.filters() && self.reader.is_some(),
-            out,
-            patience: self.client_timeout,
-            exchange: &mut exchange,
-        };
-        let refusal = match self.relay(&mut sink).await {
+    async fn run(self, mut exchange: Exchange, out: mpsc::Sender<Piece>) {
+        let Self { body, reader, sieve, terms, client_timeout } = self;
+        let events = reader.as_ref().is_some_and(|reader| reader.framer.framing == Framing::Events);
+        let holds = sieve.holds(&exchange) && reader.is_some();
+        let mut sink =
+            Sink { holds, out, patience: client_timeout, sieve, exchange: &mut exchange };
+        let refusal = match sink.relay(body, reader, &terms).await {
             Ok(()) => {
                 let _ = sink.send(None).await;
                 return exchange.complete();
             }
             Err(End::ClientGone) => return,
-            Err(End::Unreadable(stop)) => return drop(sink.exchange.fail(broken(stop))),
+            Err(End::Unreadable(stop)) => sink.exchange.fail(broken(stop)),
             Err(End::Refused(refusal)) => sink.exchange.fail(refusal),
         };
-        // An event stream has a way to say why it ends. Any other is aborted, so that the part
-        // that came is not taken for the whole.
-        let event = format!(
-            "event: error\ndata: {}\n\n",
-            problem::document(&refusal, Decision::Deny, None)
-        );
-        if events && sink.send(Some(event.into())).await.is_ok() {
+        // An event stream may have a way to say why it ends. Any other is aborted, so that the
+        // part that came is not taken for the whole.
+        if let Some(event) = sink.sieve.farewell(&refusal).filter(|_| events && holds)
+            && sink.send(Some(event.into())).await.is_ok()
+        {
             let _ = sink.send(None).await;
         }
     }
+}
 
-    async fn relay(&mut self, sink: &mut Sink<'_>) -> Result<(), End> {
+impl<S: Sieve> Sink<'_, S> {
+    async fn relay(
+        &mut self,
+        mut body: Inflow,
+        mut reader: Option<Reader>,
+        terms: &Terms,
+    ) -> Result<(), End> {
+        let (sink, until) = (self, terms.until.clone().unwrap_or_default());
         loop {
             let chunk = tokio::select! {
                 biased;
-                chunk = self.body.next(self.upstream_timeout) => chunk.map_err(End::Unreadable)?,
+                () = until.cancelled() => return Ok(()),
+                chunk = body.next(terms.stream_timeout) => chunk.map_err(End::Unreadable)?,
                 () = sink.out.closed() => return Err(End::ClientGone),
             };
             if let (Some(chunk), false) = (&chunk, sink.holds) {
                 sink.send(Some(chunk.clone())).await?;
             }
-            let read = match &mut self.reader {
+            let read = match &mut reader {
                 Some(reader) => reader.read(chunk.as_deref(), sink).await,
                 None => Ok(()),
             };
             match read {
                 Err(End::Unreadable(_)) if !sink.holds => {
-                    self.reader = None;
+                    reader = None;
                     let _ = sink.exchange.receive(Item { unscanned: true, ..Item::default() });
                 }
                 other => other?,
             }
             if chunk.is_none() {
-                return Ok(());
+                return if sink.holds { sink.sieve.finish().map_err(End::Refused) } else { Ok(()) };
             }
         }
     }
@@ -118,7 +122,11 @@ impl Stream {
 
 impl Reader {
     /// Takes a chunk, or `None` at the end.
-    async fn read(&mut self, chunk: Option<&[u8]>, sink: &mut Sink<'_>) -> Result<(), End> {
+    async fn read(
+        &mut self,
+        chunk: Option<&[u8]>,
+        sink: &mut Sink<'_, impl Sieve>,
+    ) -> Result<(), End> {
         let Some(chunk) = chunk else {
             let rest =
                 self.decoder.take().map(Decoder::finish).transpose().map_err(End::Unreadable)?;
@@ -137,34 +145,25 @@ impl Reader {
         Ok(())
     }
 
-    async fn drain(&mut self, sink: &mut Sink<'_>) -> Result<(), End> {
+    async fn drain(&mut self, sink: &mut Sink<'_, impl Sieve>) -> Result<(), End> {
         while let Some(piece) = self.framer.pop().map_err(End::Unreadable)? {
             self.judge(piece, sink).await?;
         }
         Ok(())
     }
 
-    async fn judge(&mut self, piece: Bytes, sink: &mut Sink<'_>) -> Result<(), End> {
-        let event = self.framer.framing == Framing::Events;
-        let item = match self.framer.framing {
-            Framing::Events => read_event(&piece, self.max_depth),
-            Framing::Whole => read_reply(piece.clone(), self.media, self.max_depth),
-            Framing::Lines | Framing::Text => {
-                read_reply(piece.clone(), Media::Text, self.max_depth)
-            }
-        };
-        let piece = match sink.exchange.receive(item).map_err(End::Refused)? {
-            None => piece,
-            Some(sanitized) if event => write_event(&piece, &sanitized),
-            Some(sanitized) => {
-                sanitized.parts.first().map(|part| part.raw().clone()).unwrap_or_default()
-            }
-        };
-        if sink.holds { sink.send(Some(piece)).await } else { Ok(()) }
+    async fn judge(&mut self, piece: Bytes, sink: &mut Sink<'_, impl Sieve>) -> Result<(), End> {
+        match (sink.sieve.sift(piece.clone(), self.media, sink.exchange).await, sink.holds) {
+            (_, false) => Ok(()),
+            (Ok(Some(changed)), true) if changed.is_empty() => Ok(()),
+            (Ok(changed), true) => sink.send(Some(changed.unwrap_or(piece))).await,
+            (Err(refusal), true) => Err(End::Refused(refusal)),
+        }
     }
 }
 
-struct Sink<'a> {
+struct Sink<'a, S> {
+    sieve: S,
     out: mpsc::Sender<Piece>,
     patience: Duration,
     /// Pieces are judged before they leave.
@@ -172,7 +171,7 @@ struct Sink<'a> {
     exchange: &'a mut Exchange,
 }
 
-impl Sink<'_> {
+impl<S> Sink<'_, S> {
     async fn send(&mut self, piece: Piece) -> Result<(), End> {
         self.out.send_timeout(piece, self.patience).await.or(Err(End::ClientGone))
     }

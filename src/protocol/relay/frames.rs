@@ -3,15 +3,13 @@
 use bytes::{Bytes, BytesMut};
 use memchr::memmem;
 
-use crate::call::{Item, Part};
 use crate::protocol::body::{Lease, Stop};
-use crate::protocol::media::{Media, read_reply};
 
 /// Text with no line break is cut after about this much.
 const LONGEST_TEXT: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Framing {
+pub(in crate::protocol) enum Framing {
     /// Server-sent events, one by one.
     Events,
     /// One line at a time.
@@ -23,7 +21,7 @@ pub(super) enum Framing {
 }
 
 #[derive(Debug)]
-pub(super) struct Framer {
+pub(in crate::protocol) struct Framer {
     pub framing: Framing,
     buffer: BytesMut,
     /// How much of the buffer is known to hold no end of a piece.
@@ -90,30 +88,32 @@ fn forced_cut(buffer: &[u8]) -> Option<usize> {
     Some(LONGEST_TEXT / 2 + at.unwrap_or(0))
 }
 
-/// An event as an item. Its first part is its data, joined as a client joins it, and each of its
-/// other lines is a part too.
-pub(super) fn read_event(event: &Bytes, max_depth: usize) -> Item {
+/// An event's data, joined as a client joins it.
+pub fn event_data(event: &Bytes) -> Bytes {
     let data: Vec<_> =
         lines(event).filter_map(|(line, _)| split_data(line)).map(|(_, value)| value).collect();
-    let mut item = read_reply(data.join(&b'\n').into(), Media::Text, max_depth);
-    let others = lines(event).filter(|(line, _)| !line.is_empty() && split_data(line).is_none());
-    item.parts.extend(others.map(|(line, _)| Part::text(event.slice_ref(line)).in_envelope()));
-    item
+    if let [only] = data.as_slice() { event.slice_ref(only) } else { data.join(&b'\n').into() }
 }
 
-/// The event with the parts of a sanitized item in place of its own.
-pub(super) fn write_event(event: &[u8], sanitized: &Item) -> Bytes {
-    let mut parts = sanitized.parts.iter().map(|part| &part.raw()[..]);
-    let mut data = parts.next().unwrap_or_default().split(|&byte| byte == b'\n');
-    let mut out = Vec::with_capacity(event.len());
+/// An event's other lines.
+pub fn event_fields(event: &[u8]) -> impl Iterator<Item = &[u8]> {
+    lines(event).map(|(line, _)| line).filter(|line| !line.is_empty() && split_data(line).is_none())
+}
+
+/// The event with other data, which has no more lines than its own, and other fields where given.
+pub fn write_event<'a>(
+    event: &'a [u8],
+    data: &[u8],
+    mut fields: impl Iterator<Item = &'a [u8]>,
+) -> Bytes {
+    let (mut data, mut out) = (data.split(|&byte| byte == b'\n'), Vec::with_capacity(event.len()));
     for (line, ending) in lines(event) {
         match split_data(line) {
-            // Redacting can join lines, and never adds one.
             Some((field, _)) => out.extend(
                 data.next().map(|value| [field, value, ending].concat()).unwrap_or_default(),
             ),
             None if line.is_empty() => out.extend(ending),
-            None => out.extend([parts.next().unwrap_or_default(), ending].concat()),
+            None => out.extend([fields.next().unwrap_or(line), ending].concat()),
         }
     }
     out.into()
@@ -152,13 +152,12 @@ mod tests {
                     pieces.extend(std::iter::from_fn(|| framer.pop().unwrap()));
                 }
                 assert_eq!(pieces.concat(), stream.as_bytes());
-                assert!(
-                    pieces.iter().any(|piece| read_event(piece, 8).parts[0].raw() == "a\nb"),
-                    "{ending:?} {cut}"
-                );
-                assert!(
-                    pieces.iter().all(|piece| write_event(piece, &read_event(piece, 8)) == piece)
-                );
+                assert!(pieces.iter().any(|piece| event_data(piece) == "a\nb"), "{ending:?} {cut}");
+                assert!(pieces.iter().all(|piece| write_event(
+                    piece,
+                    &event_data(piece),
+                    event_fields(piece)
+                ) == piece));
             }
         }
     }

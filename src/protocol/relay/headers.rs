@@ -16,14 +16,14 @@ const OVERRIDES: [&str; 5] = [
 ];
 
 /// Done before the request is read, so that a header cannot be judged and then dropped.
-pub(super) fn drop_named_by_connection(headers: &mut HeaderMap) {
+pub fn drop_named_by_connection(headers: &mut HeaderMap) {
     let framing = |name: &String| matches!(name.as_str(), "transfer-encoding" | "content-length");
     for name in tokens(headers, CONNECTION).filter(|name| !framing(name)).collect::<Vec<_>>() {
         headers.remove(name);
     }
 }
 
-pub(super) fn refuse_overrides(headers: &HeaderMap) -> Result<(), Refusal> {
+pub fn refuse_overrides(headers: &HeaderMap) -> Result<(), Refusal> {
     // CGI-style servers read `_` in a header's name as `-`.
     let same =
         |given: &str, name: &str| given.len() == name.len() && given.replace('_', "-") == name;
@@ -36,7 +36,7 @@ pub(super) fn refuse_overrides(headers: &HeaderMap) -> Result<(), Refusal> {
     }
 }
 
-pub(super) fn prepare_request(headers: &mut HeaderMap, body_is_whole: bool) {
+pub fn prepare_request(headers: &mut HeaderMap, body_is_whole: bool) {
     // A GET's chunked body would otherwise be left behind by the client library.
     let chunked = !body_is_whole && !headers.contains_key(header::CONTENT_LENGTH);
     drop_where(headers, |name| {
@@ -54,13 +54,12 @@ pub(super) fn prepare_request(headers: &mut HeaderMap, body_is_whole: bool) {
     }
 }
 
-pub(super) fn prepare_reply(headers: &mut HeaderMap) {
-    drop_named_by_connection(headers);
+pub fn prepare_reply(headers: &mut HeaderMap) {
     drop_where(headers, |name| is_for_this_hop(name) || name == header::ALT_SVC);
 }
 
 /// Drops what described the bytes that a changed body replaces. The new one is not compressed.
-pub(super) fn describe_changed_body(headers: &mut HeaderMap) {
+pub fn describe_changed_body(headers: &mut HeaderMap) {
     for name in [
         "content-length",
         "content-encoding",

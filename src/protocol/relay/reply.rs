@@ -6,116 +6,112 @@ use bytes::Bytes;
 use http::Response;
 use http::header::CONTENT_LENGTH;
 use http::response::Parts;
-use hyper::body::Incoming;
 
 use super::frames::{Framer, Framing};
 use super::stream::{Reader, Stream};
-use super::{Proxy, headers};
+use super::{Sieve, Terms, headers};
 use crate::call::{Action, Code, Item, Refusal};
 use crate::gateway::Exchange;
 use crate::protocol::Front;
 use crate::protocol::body::{Inflow, Stop};
 use crate::protocol::coding::Decoder;
-use crate::protocol::media::{self, Media};
+use crate::protocol::media::Media;
 use crate::upstream::{Body, full};
 
 /// Text of unknown length that ends within this time is judged whole, so that a denial can still
 /// be a clean 403. Text that takes longer is a stream.
 const GRACE: Duration = Duration::from_millis(100);
 
-pub(super) enum Answer {
+pub enum Answer<S> {
     Whole(Parts, Bytes),
-    Flowing(Parts, Box<Stream>),
+    Flowing(Parts, Box<Stream<S>>),
 }
 
-pub(super) async fn inspect(
-    response: Response<Incoming>,
-    opaque: bool,
+pub async fn inspect<S: Sieve>(
+    response: Response<Body>,
+    terms: Terms,
+    mut sieve: S,
     front: &Front,
-    proxy: &Proxy,
     exchange: &mut Exchange,
-) -> Result<Answer, Refusal> {
+) -> Result<Answer<S>, Refusal> {
     let (mut head, body) = response.into_parts();
     exchange.answered(head.status.as_u16());
-    let (limits, filters, media) =
-        (front.config.http, exchange.filters(), Media::of(&head.headers));
+    let (limits, holds) = (front.config.http, sieve.holds(exchange));
+    let media = Some(Media::of(&head.headers))
+        .filter(|media| *media == Media::Events || !sieve.is_strict())
+        .unwrap_or(Media::Json);
     let mut body = Inflow::reply(body, &front.budget);
     let mut decoder = Decoder::of(&head.headers);
-    if let (Err(refusal), true) = (&decoder, filters && !body.is_complete() && !opaque) {
+    if let (Err(refusal), true) = (&decoder, holds && !body.is_complete() && !terms.opaque) {
         return Err(Refusal::new(Code::UpstreamFailed, refusal.reason.clone()));
     }
-    let readable = body.is_complete() || (decoder.is_ok() && !opaque);
+    let readable = body.is_complete() || (decoder.is_ok() && !terms.opaque);
     let mut unscanned = !readable;
+    headers::drop_named_by_connection(&mut head.headers);
 
-    if let Some(patience) = patience(media, &body, filters, proxy.timeout).filter(|_| readable) {
+    if let Some(patience) = patience(media, &body, holds, terms.timeout).filter(|_| readable) {
         match body.read_whole(decoder.ok().flatten(), limits.max_body, patience).await {
             Ok(decoded) => {
-                return whole(
-                    head,
-                    body,
-                    media::read_reply(decoded, media, limits.max_json_depth),
-                    exchange,
-                );
+                let sifted = sieve.sift(decoded, media, exchange).await;
+                return Ok(whole(head, body, if holds { sifted? } else { None }));
             }
-            Err(Stop::TimedOut) if patience == GRACE || !filters => {}
-            Err(Stop::TooLarge | Stop::NoRoom) => unscanned = true,
-            Err(Stop::Corrupt) if !filters => unscanned = true,
+            Err(Stop::TimedOut) if patience == GRACE || !holds => {}
+            Err(Stop::TooLarge | Stop::NoRoom) if !(holds && sieve.is_strict()) => unscanned = true,
+            Err(Stop::Corrupt) if !holds => unscanned = true,
             Err(stop) => return Err(broken(stop)),
         }
         decoder = Decoder::of(&head.headers);
     }
 
     let framing = match media {
-        _ if !readable => None,
+        _ if !readable || (unscanned && sieve.is_strict()) => None,
         Media::Events => Some(Framing::Events),
         Media::JsonLines => Some(Framing::Lines),
-        _ if !filters && !unscanned => Some(Framing::Whole),
+        _ if !holds && !unscanned => Some(Framing::Whole),
         Media::Json | Media::Form | Media::Text | Media::Unlabelled => Some(Framing::Text),
         Media::Multipart | Media::Other => None,
     };
     // Rules that need no content apply now, while a refusal can still have its own status.
     unscanned |= framing.is_none();
-    if unscanned || !exchange.could_allow(Action::Receive, None) {
+    if unscanned || !(sieve.is_strict() || exchange.could_allow(Action::Receive, None)) {
         exchange.receive(Item { unscanned, ..Item::default() })?;
     }
     let reader = framing.map(|framing| Reader {
         decoder: decoder.ok().flatten(),
         framer: Framer::new(framing, limits.max_body, front.budget.lease()),
-        media,
-        max_depth: limits.max_json_depth,
+        media: if matches!(framing, Framing::Events | Framing::Whole) {
+            media
+        } else {
+            Media::Text
+        },
     });
     headers::prepare_reply(&mut head.headers);
-    if filters && reader.is_some() {
+    if holds && reader.is_some() {
         headers::describe_changed_body(&mut head.headers);
     }
-    let (upstream_timeout, client_timeout) = (proxy.stream_timeout, limits.client_timeout);
-    Ok(Answer::Flowing(head, Box::new(Stream { body, reader, upstream_timeout, client_timeout })))
+    Ok(Answer::Flowing(
+        head,
+        Box::new(Stream { body, reader, sieve, terms, client_timeout: limits.client_timeout }),
+    ))
 }
 
 /// How long to wait for the whole body. `None` is to stream it from the start.
-fn patience(media: Media, body: &Inflow, filters: bool, timeout: Duration) -> Option<Duration> {
+fn patience(media: Media, body: &Inflow, holds: bool, timeout: Duration) -> Option<Duration> {
     match media {
         _ if body.is_complete() => Some(timeout),
         Media::Events | Media::JsonLines => None,
-        Media::Json if filters || body.has_known_length() => Some(timeout),
-        _ if filters && body.has_known_length() => Some(timeout),
-        _ => (filters || body.has_known_length()).then_some(GRACE),
+        Media::Json if holds || body.has_known_length() => Some(timeout),
+        _ if holds && body.has_known_length() => Some(timeout),
+        _ => (holds || body.has_known_length()).then_some(GRACE),
     }
 }
 
-fn whole(
-    mut head: Parts,
-    mut body: Inflow,
-    item: Item,
-    exchange: &mut Exchange,
-) -> Result<Answer, Refusal> {
+fn whole<S>(mut head: Parts, mut body: Inflow, changed: Option<Bytes>) -> Answer<S> {
     headers::prepare_reply(&mut head.headers);
-    let Some(sanitized) = exchange.receive(item)?.and_then(|mut item| item.parts.pop()) else {
-        return Ok(Answer::Whole(head, body.take_read()));
-    };
+    let Some(changed) = changed else { return Answer::Whole(head, body.take_read()) };
     headers::describe_changed_body(&mut head.headers);
-    head.headers.insert(CONTENT_LENGTH, sanitized.raw().len().into());
-    Ok(Answer::Whole(head, body.in_place_of_read(sanitized.raw().clone())))
+    head.headers.insert(CONTENT_LENGTH, changed.len().into());
+    Answer::Whole(head, body.in_place_of_read(changed))
 }
 
 pub(super) fn broken(stop: Stop) -> Refusal {
@@ -123,7 +119,7 @@ pub(super) fn broken(stop: Stop) -> Refusal {
     Refusal::new(code, format!("the upstream's reply cannot be read: {stop}"))
 }
 
-impl Answer {
+impl<S: Sieve> Answer<S> {
     pub fn deliver(self, exchange: Exchange) -> Response<Body> {
         let (head, body) = match self {
             Self::Flowing(head, stream) => (head, stream.start(exchange)),

@@ -1,0 +1,237 @@
+//! `aegis init --from FILE`: from a desktop client's `mcpServers` to a gateway in front of them.
+
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value, json};
+
+use super::init::{NewFile, refuse_existing, write_new};
+use super::{Failure, count, pull, report};
+use crate::config::{Config, LOCK_FILE, Lock};
+use crate::keys::new_token;
+use crate::source::{Problem, Source};
+
+const HEAD: &str = r#"# `aegis mcp` starts this gateway when it is needed, and finds it on whichever port it gets.
+listen = "127.0.0.1:0"
+admin_listen = "127.0.0.1:0"
+
+[agents.desktop]
+token_file = "desktop.token"
+"#;
+const POLICY: &str = r#"// Every pinned tool may be called. Add `forbid`s below; they apply within a second.
+// `aegis policy schema` lists the actions and their arguments.
+@id("desktop-may-call")
+permit (principal == Agent::"desktop", action in Action::"call", resource);
+
+// For example, to keep secrets in results from the model:
+// @id("no-secrets-in-results") @sanitize("secret")
+// forbid (principal, action == Action::"receive", resource);
+"#;
+/// The keys of a server's entry that say how to reach it. The others are the client's own.
+const REPLACED: [&str; 9] =
+    ["command", "args", "env", "cwd", "url", "serverUrl", "httpUrl", "headers", "transport"];
+
+/// One server as an upstream.
+struct Upstream {
+    settings: toml::Table,
+    secrets: Vec<NewFile>,
+}
+
+pub(super) fn run(file: &Path, folder: Option<&Path>, out: &mut dyn Write) -> Result<(), Failure> {
+    let absolute = |path: &Path| {
+        std::path::absolute(path)
+            .map_err(|error| Problem::error(format!("{}: {error}", path.display())))
+    };
+    let mut client = Source::read_exactly(file).map_err(Failure::Usage)?.json()?;
+    let home = absolute(file)?.parent().map(Path::to_owned).unwrap_or_default();
+    let folder = absolute(folder.unwrap_or(&home))?;
+    let rewritten =
+        format!("{}.aegis.json", file.file_stem().unwrap_or_default().to_string_lossy());
+    refuse_existing(&folder, ["policies", &rewritten, "aegis.toml"].into_iter())?;
+    let place = ["/mcpServers", "/servers", "/mcp/servers"]
+        .into_iter()
+        .find(|place| client.pointer(place).is_some_and(Value::is_object));
+    let servers = (place.and_then(|place| client.pointer_mut(place)?.as_object_mut()))
+        .ok_or_else(|| Problem::error(format!("{} has no `mcpServers`", file.display())))?;
+
+    let aegis = std::env::current_exe()
+        .map_err(|error| Problem::error(format!("cannot find this program: {error}")))?;
+    let (mut config, mut lock, mut secrets) = (HEAD.to_owned(), Lock::default(), Vec::new());
+    for (given, entry) in servers.iter_mut() {
+        let name = upstream_name(given, |name| lock.upstreams.contains_key(name));
+        let Some(entry) = entry.as_object_mut() else { continue };
+        let tried = translate(&name, entry, &home)
+            .map_err(Problem::error)
+            .and_then(|upstream| Ok((attempt(&name, &upstream)?, upstream)));
+        let ((section, tools), upstream) = match tried {
+            Ok(tried) => tried,
+            Err(problem) => {
+                let message = format!(
+                    "`{}` is left as it was, so Aegis does not see it: {problem}",
+                    given.escape_debug()
+                );
+                report(&[Problem::error(message).into_warning()]);
+                continue;
+            }
+        };
+        writeln!(out, "{name}: {}", count(tools.len(), "tool", "tools"))
+            .and_then(|()| out.flush())?;
+        config += &section;
+        lock.upstreams.insert(name.clone(), tools);
+        secrets.extend(upstream.secrets);
+        entry.retain(|key, _| !REPLACED.contains(&key.as_str()));
+        entry.entry("type").and_modify(|sort| *sort = "stdio".into());
+        entry.extend([
+            ("command".into(), json!(aegis.to_string_lossy())),
+            (
+                "args".into(),
+                json!(["mcp", name, "--config", folder.join("aegis.toml").to_string_lossy()]),
+            ),
+        ]);
+    }
+    if lock.upstreams.is_empty() {
+        return Err(
+            Problem::error("no server could be put behind Aegis, so nothing was written").into()
+        );
+    }
+    let token = new_token().map_err(|error| Problem::error(error.to_string()))?;
+    // The rest of the client's file may hold secrets too.
+    secrets.extend([
+        ("desktop.token".into(), token + "\n"),
+        (rewritten.clone(), format!("{client:#}\n")),
+    ]);
+    let files = [
+        ("aegis.toml".into(), config),
+        ("policies/main.cedar".into(), POLICY.into()),
+        (format!("policies/{LOCK_FILE}"), Lock::render(&lock)),
+    ];
+    write_new(&folder, &files, &secrets)?;
+    let (folder, file) = (folder.display(), file.display());
+    Ok(writeln!(
+        out,
+        "Wrote {folder}/aegis.toml and {folder}/policies/.\nTo switch, keep a copy of {file}, replace it with {folder}/{rewritten}, and restart the client."
+    )?)
+}
+
+/// Starts the server as the config will, and gives its section of the config and its tools.
+fn attempt(
+    name: &str,
+    upstream: &Upstream,
+) -> Result<(String, crate::config::Definitions), Problem> {
+    let settings = upstream.settings.iter().map(|(key, value)| format!("{key} = {value}\n"));
+    let section = format!("\n[upstreams.{name}]\nkind = \"mcp\"\n{}", settings.collect::<String>());
+    let scratch = tempfile::tempdir().map_err(|error| Problem::error(error.to_string()))?;
+    write_new(scratch.path(), &[], &upstream.secrets)?;
+    let config = Config::parse(&Source::new("aegis.toml", section.clone()), scratch.path())?;
+    Ok((section, pull::definitions(&config, &name.into())?))
+}
+
+fn translate(name: &str, entry: &Map<String, Value>, home: &Path) -> Result<Upstream, String> {
+    let text = |key: &str| entry.get(key).and_then(Value::as_str).map(str::trim);
+    let pairs = |key: &str| {
+        entry
+            .get(key)
+            .and_then(Value::as_object)
+            .into_iter()
+            .flatten()
+            .map(|(name, value)| (name, plain(value)))
+    };
+    let (mut settings, mut secrets) = (toml::Table::new(), Vec::new());
+    let mut keep_secret = |label: &str, value: String| {
+        secrets.push((
+            format!("secrets/{name}-{}-{}", secrets.len() + 1, upstream_name(label, |_| false)),
+            value + "\n",
+        ));
+        toml::Value::from(secrets.last().map_or("", |(path, _)| path))
+    };
+    if entry.get("disabled") == Some(&Value::Bool(true)) {
+        return Err("it is disabled".into());
+    } else if text("type").or(text("transport")) == Some("sse") {
+        return Err("the HTTP+SSE transport of 2024-11-05 is not supported".into());
+    } else if let Some(url) = text("url").or(text("serverUrl")).or(text("httpUrl")) {
+        settings.insert("url".into(), url.into());
+        for (header, value) in pairs("headers") {
+            let bearer = value
+                .strip_prefix("Bearer ")
+                .filter(|_| header.eq_ignore_ascii_case("authorization"));
+            settings
+                .extend(bearer.is_none().then(|| ("token_header".into(), header.as_str().into())));
+            let value = bearer.unwrap_or(&value);
+            let (key, value) = variable(value).map_or_else(
+                || ("token_file", keep_secret("token", value.into())),
+                |name| ("token_env", name.into()),
+            );
+            settings.insert(key.into(), value);
+        }
+        return if pairs("headers").count() > 1 {
+            Err("it has more than one header".into())
+        } else {
+            Ok(Upstream { settings, secrets })
+        };
+    }
+    let cwd = home.join(text("cwd").unwrap_or_default());
+    let program = text("command").ok_or("it has neither a `command` nor a `url`")?;
+    let program = find_program(program, &cwd)
+        .ok_or_else(|| format!("there is no program `{}`", program.escape_debug()))?;
+    let arguments = entry.get("args").and_then(Value::as_array).into_iter().flatten().map(plain);
+    settings.insert(
+        "command".into(),
+        std::iter::once(program.to_string_lossy().into_owned())
+            .chain(arguments)
+            .collect::<Vec<_>>()
+            .into(),
+    );
+    settings.insert("cwd".into(), cwd.to_string_lossy().as_ref().into());
+    // A desktop client starts with a bare PATH, on which `npx` would not find `node`.
+    let mut env =
+        toml::Table::from_iter(std::env::var("PATH").map(|path| ("PATH".to_owned(), path.into())));
+    for (key, value) in pairs("env") {
+        let source = |key: &str, value| toml::Table::from_iter([(key.to_owned(), value)]).into();
+        let harmless =
+            value.starts_with('/') || ["", "true", "false", "0", "1"].contains(&value.as_str());
+        let value = match variable(&value) {
+            Some(name) => source("env", name.into()),
+            None if harmless => value.into(),
+            None => source("file", keep_secret(key, value)),
+        };
+        env.insert(key.clone(), value);
+    }
+    settings.insert("env".into(), env.into());
+    Ok(Upstream { settings, secrets })
+}
+
+/// A string, or a number where a string was meant.
+fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+/// The name in `${NAME}` or `${env:NAME}`.
+fn variable(value: &str) -> Option<&str> {
+    Some(value.strip_prefix("${")?.strip_suffix('}')?.trim_start_matches("env:"))
+}
+
+/// Links are kept: a virtual environment's `python` is one, and means another program once resolved.
+fn find_program(program: &str, cwd: &Path) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = if program.contains('/') {
+        vec![cwd.to_owned()]
+    } else {
+        std::env::split_paths(&path).collect()
+    };
+    let runs = |path: &PathBuf| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    std::path::absolute(folders.into_iter().map(|folder| folder.join(program)).find(runs)?).ok()
+}
+
+/// The nearest name that an upstream can have.
+fn upstream_name(given: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let words = given
+        .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+        .filter(|word| !word.is_empty());
+    let base: String = words.collect::<Vec<_>>().join("-").chars().take(100).collect();
+    let base = if base.is_empty() || base == "v1" { "server".to_owned() } else { base };
+    let numbered = (2..).map(|number| format!("{base}-{number}"));
+    std::iter::once(base.clone()).chain(numbered).find(|name| !is_taken(name)).unwrap_or_default()
+}

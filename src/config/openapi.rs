@@ -1,0 +1,181 @@
+//! An upstream's tools from an OpenAPI 3.0 or 3.1 file.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::Route;
+use super::json_schema::{Typer, list, resolve};
+use super::tool::{ToolConfig, is_tool_name};
+use crate::call::{Field, Name, Shape};
+use crate::source::{Problem, Source};
+
+const METHODS: [&str; 7] = ["get", "put", "post", "delete", "options", "head", "patch"];
+
+/// Each operation is a tool. One that cannot be is left out, and so refused, with a warning.
+pub(super) fn load(
+    path: &Path,
+    upstream: &str,
+    warnings: &mut Vec<Problem>,
+) -> Result<BTreeMap<Name, ToolConfig>, Problem> {
+    let document = Source::read_exactly(path)?.json_or_yaml()?;
+    let complain = |cause: &str| Problem::error(format!("{}: {cause}", path.display()));
+    let version = document.get("openapi").map(|version| version.to_string()).unwrap_or_default();
+    if !version.trim_matches('"').trim().starts_with("3.") {
+        return Err(complain("this is not OpenAPI 3.0 or 3.1: it has no `openapi: 3.x`"));
+    }
+    let (mut tools, mut patterns) = (BTreeMap::new(), HashSet::new());
+    let paths = document.get("paths").and_then(Value::as_object).into_iter().flatten();
+    for (template, item) in paths.filter(|(template, _)| !template.starts_with("x-")) {
+        let item = followed(&document, item).map_err(|cause| complain(&cause))?;
+        for (method, operation) in
+            METHODS.into_iter().filter_map(|method| Some((method, item.get(method)?)))
+        {
+            let (name, line) = (
+                name(operation, method, template),
+                format!("{} {template}", method.to_uppercase()),
+            );
+            let tool =
+                Route::try_from(line.clone()).map_err(str::to_owned).and_then(|route| match () {
+                    () if tools.contains_key(&name) => {
+                        Err(format!("another operation is also named `{name}`"))
+                    }
+                    () if !patterns.insert(route.pattern()) => {
+                        Err("another operation has the same route".into())
+                    }
+                    () => tool(&document, item, operation, ToolConfig::new(upstream, &name, route)),
+                });
+            match tool {
+                Ok(tool) => drop(tools.insert(name, tool)),
+                Err(cause) => warnings.push(
+                    complain(&format!("`{}` is left out: {cause}", line.escape_debug()))
+                        .into_warning(),
+                ),
+            }
+        }
+    }
+    if tools.is_empty() {
+        return Err(warnings.pop().map_or_else(
+            || complain("it has no operations"),
+            |last| Problem::error(last.to_string()),
+        ));
+    }
+    Ok(tools)
+}
+
+/// The `operationId`, or else a name such as `get_orders_id`.
+fn name(operation: &Value, method: &str, template: &str) -> Name {
+    let given = operation
+        .get("operationId")
+        .and_then(Value::as_str)
+        .map(str::trim)
+        .filter(|name| is_tool_name(name));
+    let words =
+        template.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    given.map_or_else(
+        || std::iter::once(method).chain(words).collect::<Vec<_>>().join("_").into(),
+        Name::from,
+    )
+}
+
+fn tool<'a>(
+    document: &'a Value,
+    item: &'a Value,
+    operation: &'a Value,
+    mut tool: ToolConfig,
+) -> Result<ToolConfig, String> {
+    let (mut typer, mut fields, mut seen) = (Typer::new(document), Vec::new(), HashSet::new());
+    // An operation's own parameter overrides its path's.
+    for parameter in list(operation, "parameters").iter().chain(list(item, "parameters")) {
+        let parameter = followed(document, parameter)?;
+        let [Some(name), Some(place @ ("path" | "query"))] =
+            ["name", "in"].map(|key| parameter.get(key)?.as_str())
+        else {
+            continue;
+        };
+        let name = name.strip_suffix("[]").unwrap_or(name);
+        if !seen.insert((name, place)) {
+            continue;
+        }
+        let required = place == "path" || parameter.get("required") == Some(&Value::Bool(true));
+        let field = typer.field(name, parameter.get("schema").unwrap_or(&Value::Null), required);
+        match field {
+            Some(Field { shape, .. })
+                if name.contains('[') || !is_read_as_sent(parameter, place, &shape) =>
+            {
+                typer.invisible.push(name.to_owned())
+            }
+            field => fields.extend(field),
+        }
+    }
+    let untyped = tool.route.parameters().filter(|name| !seen.contains(&(&***name, "path")));
+    fields.extend(untyped.map(|name| Field {
+        name: name.clone(),
+        optional: false,
+        shape: Shape::String,
+    }));
+
+    if let Some(body) = operation.get("requestBody") {
+        let content = followed(document, body)?.get("content").and_then(Value::as_object);
+        let of = |ending: &str| {
+            content?.iter().find(|(label, _)| {
+                label.split(';').next().is_some_and(|label| label.trim().ends_with(ending))
+            })
+        };
+        let schema = of("json")
+            .or_else(|| of("x-www-form-urlencoded"))
+            .or_else(|| of("*/*"))
+            .and_then(|(_, media)| media.get("schema"));
+        let typed = schema
+            .map(|schema| followed(document, schema).map(|_| typer.fields(schema)))
+            .transpose()?
+            .flatten();
+        tool.fields_in_body = typed.is_some();
+        typer.invisible.extend(typed.is_none().then(|| "the body".to_owned()));
+        fields.extend(typed.into_iter().flatten());
+    } else {
+        tool.fields_in_body = fields.len() > tool.route.parameters().count();
+    }
+    // A name that stands in two places, such as the path and the body, means two things.
+    let names: Vec<_> = fields.iter().map(|field| field.name.clone()).collect();
+    let (single, double): (Vec<_>, Vec<_>) = fields
+        .into_iter()
+        .partition(|field| names.iter().filter(|name| **name == field.name).count() == 1);
+    tool.invisible = typer
+        .invisible
+        .into_iter()
+        .chain(double.iter().map(|field| field.name.to_string()))
+        .collect();
+    Ok(ToolConfig { input: Shape::Record(single), ..tool })
+}
+
+/// Lists joined by commas, and objects spread over the query, are not taken apart.
+fn is_read_as_sent(parameter: &Value, place: &str, shape: &Shape) -> bool {
+    let style = parameter.get("style").and_then(Value::as_str);
+    match shape {
+        Shape::Record(_) => style == Some("deepObject"),
+        Shape::List(_) => {
+            place == "query"
+                && parameter
+                    .get("explode")
+                    .and_then(Value::as_bool)
+                    .unwrap_or(style.is_none_or(|style| style == "form"))
+        }
+        _ => true,
+    }
+}
+
+fn followed<'a>(document: &'a Value, mut value: &'a Value) -> Result<&'a Value, String> {
+    for _ in 0..16 {
+        let Some(reference) = value.get("$ref").and_then(Value::as_str) else { return Ok(value) };
+        let outside = || {
+            format!(
+                "the reference `{}` does not lead to anything in this file",
+                reference.escape_debug()
+            )
+        };
+        value = resolve(document, reference).ok_or_else(outside)?;
+    }
+    Err("its references form a loop".into())
+}

@@ -1,0 +1,221 @@
+//! A tool of an upstream, as the config declares it or adds to it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::value::Number;
+use super::{Pin, Protocol, Route};
+use crate::call::{Cost, Field, Name, Shape};
+use crate::source::{Problem, Source};
+
+/// The MCP methods besides `tools/call` that carry data. Each is an action, as a tool is.
+pub const MCP_ACTIONS: [&str; 6] = [
+    "resources/read",
+    "resources/subscribe",
+    "prompts/get",
+    "completion/complete",
+    "sampling/createMessage",
+    "elicitation/create",
+];
+
+#[derive(Clone, Debug)]
+pub struct ToolConfig {
+    /// `<upstream>.<tool>`.
+    pub action: Name,
+    /// For an MCP tool, `POST /`.
+    pub route: Route,
+    pub cost: Option<Cost>,
+    /// A record. Path parameters that `input` leaves out are in it as strings.
+    pub input: Shape,
+    /// An upstream may look for fields of `input` in the body, so that must be JSON or a form.
+    pub fields_in_body: bool,
+    /// The fields of its schema that Cedar cannot type.
+    pub invisible: Vec<String>,
+    pub opaque: bool,
+    pub pin: Option<Arc<Pin>>,
+}
+
+impl ToolConfig {
+    pub(super) fn new(upstream: &str, name: &str, route: Route) -> Self {
+        Self {
+            action: format!("{upstream}.{name}").into(),
+            route,
+            cost: None,
+            input: Shape::Record(Vec::new()),
+            fields_in_body: false,
+            invisible: Vec::new(),
+            opaque: false,
+            pin: None,
+        }
+    }
+
+    /// One of [`MCP_ACTIONS`], with those of its parameters that rules can read.
+    pub(super) fn of_method(upstream: &str, method: &str) -> Self {
+        let field = |name: &str, optional, shape| Field { name: name.into(), optional, shape };
+        let text = |name| field(name, false, Shape::String);
+        let reference = vec![
+            text("type"),
+            field("name", true, Shape::String),
+            field("uri", true, Shape::String),
+        ];
+        let fields = match method {
+            "resources/read" | "resources/subscribe" => vec![text("uri")],
+            "prompts/get" => vec![text("name")],
+            "completion/complete" => vec![
+                field("ref", false, Shape::Record(reference)),
+                field("argument", false, Shape::Record(vec![text("name"), text("value")])),
+            ],
+            _ => Vec::new(),
+        };
+        Self { input: Shape::Record(fields), ..Self::new(upstream, method, Route::default()) }
+    }
+
+    /// Puts what the config declares over what a schema gave.
+    pub(super) fn overlay(&mut self, declared: Self) {
+        let kept =
+            self.input.fields().iter().filter(|field| declared.input.field(&field.name).is_none());
+        let kept = kept.filter(|field| {
+            !declared.opaque || self.route.parameters().any(|name| *name == field.name)
+        });
+        self.input = Shape::Record(kept.chain(declared.input.fields()).cloned().collect());
+        self.invisible.retain(|path| {
+            declared.input.field(path.split('.').next().unwrap_or_default()).is_none()
+        });
+        self.fields_in_body = (self.fields_in_body || declared.fields_in_body) && !declared.opaque;
+        (self.cost, self.opaque) = (declared.cost, declared.opaque);
+    }
+}
+
+/// Whether a name is safe in a Cedar literal and a metric's label, and is no other action's.
+pub fn is_tool_name(name: &str) -> bool {
+    (1..=128).contains(&name.len())
+        && name.bytes().all(|byte| (b' '..=b'~').contains(&byte) && !b"\"\\*".contains(&byte))
+        && !MCP_ACTIONS.contains(&name)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ToolFile {
+    route: Option<Route>,
+    cost: Option<Spanned<Number>>,
+    #[serde(default)]
+    input: BTreeMap<String, Spanned<toml::Value>>,
+    #[serde(default)]
+    opaque: bool,
+}
+
+impl ToolFile {
+    /// `operation` is the tool of the same name in the upstream's OpenAPI file.
+    pub fn compile(
+        self,
+        upstream: &str,
+        protocol: Protocol,
+        name: &Spanned<String>,
+        operation: Option<ToolConfig>,
+        source: &Source,
+    ) -> Result<ToolConfig, Problem> {
+        let complain = |message| Err(source.error(name.span(), message));
+        let route = match (protocol, self.route, &operation) {
+            _ if !is_tool_name(name.get_ref()) => {
+                return complain(
+                    "a tool's name is 1 to 128 printable ASCII characters, without quotes, `\\` or `*`",
+                );
+            }
+            (Protocol::Mcp, None, _) if !self.opaque => Route::default(),
+            (Protocol::Mcp, ..) => {
+                return complain("an MCP tool has no `route`, and cannot be `opaque`");
+            }
+            (Protocol::Http, Some(route), None) => route,
+            (Protocol::Http, None, Some(operation)) => operation.route.clone(),
+            (Protocol::Http, Some(_), Some(_)) => {
+                return complain("the OpenAPI file already gives this tool its `route`");
+            }
+            (Protocol::Http, None, None) => {
+                return complain("this tool needs a `route`, or an OpenAPI operation of its name");
+            }
+        };
+        let mut fields = Vec::new();
+        for (key, value) in &self.input {
+            add_field(&mut fields, key, value.get_ref(), &|text| source.error(value.span(), text))?;
+        }
+        let fields_in_body =
+            fields.iter().any(|field| route.parameters().all(|name| *name != field.name));
+        if self.opaque && fields_in_body {
+            return complain(
+                "an opaque tool's body is not read, so its `input` may declare only path parameters",
+            );
+        }
+        let cost = self.cost.map(|cost| {
+            let message = "a cost is a number from 0 to 18,000,000,000 with at most nine places";
+            Cost::parse(&cost.get_ref().0).ok_or_else(|| source.error(cost.span(), message))
+        });
+        let bare = ToolConfig::new(upstream, name.get_ref(), route);
+        let strings = bare.route.parameters().map(|name| Field {
+            name: name.clone(),
+            optional: false,
+            shape: Shape::String,
+        });
+        let mut tool = operation.unwrap_or_else(|| ToolConfig {
+            input: Shape::Record(strings.collect()),
+            ..bare.clone()
+        });
+        tool.overlay(ToolConfig {
+            cost: cost.transpose()?,
+            input: Shape::Record(fields),
+            fields_in_body,
+            opaque: self.opaque,
+            ..bare
+        });
+        Ok(tool)
+    }
+}
+
+type Complain<'a> = &'a dyn Fn(String) -> Problem;
+
+fn add_field(
+    fields: &mut Vec<Field>,
+    key: &str,
+    value: &toml::Value,
+    complain: Complain<'_>,
+) -> Result<(), Problem> {
+    let (name, optional) = key.trim().strip_suffix('?').map_or((key, false), |name| (name, true));
+    let name = name.trim();
+    if name.is_empty() || name.len() > 128 || name.contains(char::is_control) {
+        return Err(complain("a field's name is 1 to 128 bytes of printable text".into()));
+    }
+    if fields.iter().any(|field| *field.name == *name) {
+        return Err(complain(format!("the field `{name}` is declared twice")));
+    }
+    fields.push(Field { name: name.into(), optional, shape: shape(value, complain)? });
+    Ok(())
+}
+
+fn shape(value: &toml::Value, complain: Complain<'_>) -> Result<Shape, Problem> {
+    const TYPES: &str = "use \"string\", \"integer\", \"decimal\", \"boolean\", a list such as \
+                         [\"string\"], or a table; a key such as \"note?\" makes a field optional";
+    match value {
+        toml::Value::String(name) => match name.trim().to_ascii_lowercase().as_str() {
+            "string" => Ok(Shape::String),
+            "integer" => Ok(Shape::Integer),
+            "decimal" => Ok(Shape::Decimal),
+            "boolean" => Ok(Shape::Boolean),
+            _ => Err(complain(format!("unknown type `{name}`")).help(TYPES)),
+        },
+        toml::Value::Array(list) => match list.as_slice() {
+            [element] => Ok(Shape::List(Box::new(shape(element, complain)?))),
+            _ => Err(complain("a list names exactly one type".into()).help(TYPES)),
+        },
+        toml::Value::Table(table) => {
+            let mut fields = Vec::new();
+            table
+                .iter()
+                .try_for_each(|(key, value)| add_field(&mut fields, key, value, complain))?;
+            fields.sort_by(|a, b| a.name.cmp(&b.name));
+            Ok(Shape::Record(fields))
+        }
+        _ => Err(complain("this is not a type".into()).help(TYPES)),
+    }
+}

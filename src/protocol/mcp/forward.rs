@@ -1,0 +1,125 @@
+//! Passes a judged message on to its server.
+
+use std::time::Duration;
+
+use http::header::ORIGIN;
+use http::{Method, Response};
+
+use super::message::{self, Message};
+use super::request::Passage;
+use super::sieve::Returns;
+use super::{Link, mirror};
+use crate::call::{Code, Executed, Item, Refusal};
+use crate::gateway::{Exchange, Target};
+use crate::json::Rules;
+use crate::protocol::Inbound;
+use crate::protocol::relay::{self, Answer, Terms};
+use crate::trace::{DecisionRecord, Receipt, Versions};
+use crate::upstream::Body;
+
+/// A stream that only listens is silent for as long as nothing happens.
+const LISTENING: Duration = Duration::from_secs(365 * 24 * 3600);
+
+impl Target for Passage<'_> {
+    type Answer = Answer<Returns>;
+    type Reply = Response<Body>;
+
+    async fn prepare(&mut self, _: &DecisionRecord) -> Result<Versions, Refusal> {
+        Ok(Versions::default())
+    }
+
+    async fn forward(
+        self,
+        sanitized: Option<Vec<Item>>,
+        receipt: &Receipt,
+        exchange: &mut Exchange,
+    ) -> Result<Self::Answer, Refusal> {
+        let conversation = self.conversation();
+        let Self {
+            front, server, inbound, subject, session, addressee, asked, judged, spans, ..
+        } = self;
+        let Inbound { arrival, mut head, body, hung_up, .. } = inbound;
+        let changed = sanitized.map(|items| {
+            let rules = Rules::strict(front.config.http.max_json_depth);
+            let edits =
+                spans.iter().zip(&items).flat_map(|(spans, item)| spans.edits(item)).collect();
+            let after = Message::parse(message::splice(&judged, edits), rules)?;
+            mirror::follow(&mut head.headers, &Message::parse(judged.clone(), rules)?, &after);
+            Ok::<_, Refusal>(after.raw().clone())
+        });
+        drop(judged);
+        // We have checked the origin, and the server would check it against its own address.
+        head.headers.remove(ORIGIN);
+        if let Some(link) = &arrival.link {
+            link.pass_on(&mut head.headers);
+        }
+        let (method, caller) = (head.method.clone(), &subject.caller);
+        let request = relay::request(
+            head.method,
+            head.headers,
+            body,
+            changed.transpose()?,
+            subject.mode,
+            front,
+        );
+        let send = async {
+            match &server.link {
+                Link::Remote { upstream, query } => {
+                    upstream.send(request, "", query.as_deref(), receipt).await
+                }
+                Link::Stdio(bridge) => bridge.send(request, caller, receipt).await,
+            }
+        };
+        // Without sessions, hanging up is how a client cancels.
+        let cancelled =
+            || Refusal::new(Code::Cancelled, "the client hung up").executed(Executed::Unknown);
+        let response = if addressee.modern {
+            hung_up.run_until_cancelled(send).await.ok_or_else(cancelled)?
+        } else {
+            send.await
+        }?;
+
+        let issued = response
+            .headers()
+            .get(mirror::SESSION)
+            .map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
+
+        match (&session, &issued) {
+            (None, Some(id)) if response.status().is_success() => {
+                // It may be a new process, and so a new version of the server.
+                server.watch.doubt();
+                front
+                    .claims
+                    .grant(server.claim("session", caller, id), &subject.tool, receipt)
+                    .await?;
+            }
+            (Some(id), _) if method == Method::DELETE && response.status().is_success() => {
+                front.claims.release(server.claim("session", caller, id), receipt).await?
+            }
+            _ => {}
+        }
+        let listens = method == Method::GET || &*subject.tool.judged == "subscriptions/listen";
+        let terms = match listens {
+            true => Terms {
+                stream_timeout: LISTENING,
+                until: Some(front.draining.clone()),
+                ..server.terms.clone()
+            },
+            false => server.terms.clone(),
+        };
+        let returns = Returns::new(
+            front,
+            server,
+            &response,
+            session.or(issued),
+            conversation,
+            asked,
+            addressee,
+        );
+        relay::inspect(response, terms, returns, front, exchange).await
+    }
+
+    fn deliver(answer: Self::Answer, exchange: Exchange) -> Response<Body> {
+        answer.deliver(exchange)
+    }
+}

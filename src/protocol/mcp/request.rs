@@ -1,0 +1,394 @@
+//! What a client sends, read into a call.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{HeaderMap, Method};
+
+use super::content::{Cutter, Fields, Spans};
+use super::message::{self, LONGEST_NAME, Message};
+use super::refusal::Addressee;
+use super::{Asked, Server, Sort, mirror};
+use crate::call::{Action, Call, Code, Item, Mode, Part, Place, Refusal, Resource, Subject, Tool};
+use crate::config::{self, ToolConfig};
+use crate::gateway::Arrival;
+use crate::json::{Rules, Type, Value};
+use crate::protocol::relay::headers;
+use crate::protocol::{Front, Inbound};
+
+/// The methods of a client that carry no data of their own. They are the action `protocol`.
+const PROTOCOL: [&str; 20] = [
+    "initialize",
+    "server/discover",
+    "ping",
+    "tools/list",
+    "prompts/list",
+    "resources/list",
+    "resources/templates/list",
+    "resources/unsubscribe",
+    "subscriptions/listen",
+    "logging/setLevel",
+    "tasks/get",
+    "tasks/result",
+    "tasks/list",
+    "tasks/cancel",
+    "tasks/update",
+    "notifications/initialized",
+    "notifications/cancelled",
+    "notifications/progress",
+    "notifications/roots/list_changed",
+    "notifications/tasks/status",
+];
+
+pub(super) struct Passage<'a> {
+    pub front: &'a Arc<Front>,
+    pub server: &'a Arc<Server>,
+    pub inbound: Inbound,
+    pub subject: Subject,
+    pub session: Option<String>,
+    pub addressee: Addressee,
+    /// For a response, the id of the server's request that it answers.
+    pub answers: Option<String>,
+    /// For a request, its id and what is needed to judge the response.
+    pub asked: Option<(String, Asked)>,
+    /// The message as it was judged, and where each item came from.
+    pub judged: Bytes,
+    pub spans: Vec<Spans>,
+}
+
+impl<'a> Passage<'a> {
+    pub async fn read(
+        front: &'a Arc<Front>,
+        server: &'a Arc<Server>,
+        mut inbound: Inbound,
+    ) -> (Arrival, Call, Self) {
+        headers::drop_named_by_connection(&mut inbound.head.headers);
+        let subject = Subject {
+            caller: inbound.caller.clone(),
+            action: Action::Protocol,
+            resource: Resource::Upstream(server.name.clone()),
+            tool: Tool::named("unknown".into()),
+            cost: None,
+            mode: front.mode(&inbound.caller, server.mode),
+        };
+        let session = inbound
+            .head
+            .headers
+            .get(mirror::SESSION)
+            .map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
+        let (addressee, judged, spans) = Default::default();
+        let mut passage = Self {
+            front,
+            server,
+            inbound,
+            subject,
+            session,
+            addressee,
+            answers: None,
+            asked: None,
+            judged,
+            spans,
+        };
+        let (items, flaw) = match passage.items().await {
+            Ok(items) => (items, None),
+            Err(flaw) => {
+                let unread = Part::binary(Place::Body, passage.inbound.body.read_so_far().clone());
+                (vec![Item { unscanned: true, ..Item::of(unread) }], Some(flaw))
+            }
+        };
+        if passage.inbound.body.is_broken()
+            || flaw.as_ref().is_some_and(|flaw| {
+                matches!(flaw.code, Code::UnknownRoute | Code::MethodNotAllowed)
+            })
+        {
+            passage.subject.mode = Mode::Enforce;
+        }
+        (passage.inbound.arrival, Call { subject: passage.subject.clone(), items, flaw }, passage)
+    }
+
+    async fn items(&mut self) -> Result<Vec<Item>, Refusal> {
+        let Inbound { head, path, body, .. } = &mut self.inbound;
+        if !path.segments.is_empty() || head.uri.query().is_some_and(|query| !query.is_empty()) {
+            let reason =
+                format!("the MCP endpoint is /{}, with nothing after it", self.server.name);
+            return Err(Refusal::new(Code::UnknownRoute, reason));
+        }
+        headers::refuse_overrides(&head.headers)?;
+        let limits = &self.front.config.http;
+        self.judged = body.read_request(&head.headers, limits).await?;
+        match head.method {
+            Method::POST => {}
+            Method::GET | Method::DELETE if self.judged.is_empty() => {
+                self.subject.tool = Tool::named(head.method.as_str().into());
+                return self.check_session().await.map(|()| Vec::new());
+            }
+            _ => {
+                return Err(Refusal::new(
+                    Code::MethodNotAllowed,
+                    "an MCP endpoint takes POST, and GET and DELETE without a body",
+                ));
+            }
+        }
+        let message = Message::parse(self.judged.clone(), Rules::strict(limits.max_json_depth))?;
+        let (id, method) = (message.id(), message.method());
+        self.addressee.id = id.filter(|_| method.is_some()).map(|id| id.raw().to_owned());
+        self.addressee.modern = message.is_modern();
+        message.check()?;
+        mirror::check(&head.headers, &message)?;
+        self.adopt_context(&message);
+        self.check_session().await?;
+
+        let policies = self.front.gateway.policies.load_full();
+        let unknown = || Refusal::new(Code::UnknownRoute, "the policies know no such upstream");
+        let upstream = policies.server(&self.server.name).ok_or_else(unknown)?;
+        let Some(method) = method else { return self.read_answer(&message, upstream) };
+        let asked = self.classify(&message, &method, upstream).await;
+        let declared =
+            upstream.tools.get(&self.subject.tool.judged).filter(|_| method == "tools/call");
+        self.asked = id.map(message::key).zip(asked.as_ref().ok().cloned());
+        asked?;
+        let mut items = match (&*method, &self.subject.action) {
+            ("tools/call", _) => vec![self.cut(Cutter::whole(
+                &message,
+                Fields::In("arguments"),
+                &["name", "inputResponses"],
+            )?)],
+            (_, Action::Protocol) => {
+                vec![self.cut(Cutter::whole(&message, Fields::None, &["inputResponses"])?)]
+            }
+            _ => vec![self.cut(Cutter::whole(&message, Fields::All, &["inputResponses"])?)],
+        };
+        if let Some((tool, item)) = declared.or(upstream.methods.get(&*method)).zip(items.first()) {
+            check_arguments(
+                tool,
+                item,
+                message.at(&["params", "arguments"]).filter(|_| declared.is_some()),
+            )?;
+        }
+        // The retry of a call of several rounds carries the answers to the server's questions.
+        let answers = message.at(&["params", "inputResponses"]);
+        if answers.is_some_and(|answers| {
+            answers.members().nth(64).is_some()
+                || !matches!(answers.ty(), Type::Object | Type::Null)
+        }) {
+            return Err(Refusal::new(
+                Code::InvalidArguments,
+                "`inputResponses` must be an object of at most 64 answers",
+            ));
+        }
+        for (_, answer) in answers.into_iter().flat_map(Value::members) {
+            let mut cutter = Cutter::new(&message);
+            let (action, tool, fields) = answer_action(answer, upstream)?;
+            cutter.value(answer, fields)?;
+            items.push(Item { judged_as: Some((action, tool)), ..self.cut(cutter.finish()) });
+        }
+        Ok(items)
+    }
+
+    /// Names the action, and sees that the request may be made of this upstream at all.
+    async fn classify(
+        &mut self,
+        message: &Message,
+        method: &str,
+        upstream: &config::Upstream,
+    ) -> Result<Asked, Refusal> {
+        let any_action = || Action::Tool(format!("{}.*", self.server.name).into());
+        let sort = if method == "tools/call" {
+            let sort = if message.at(&["params", "task"]).is_some() {
+                Sort::Data
+            } else {
+                Sort::ToolResult
+            };
+            self.addressee.wants_tool_result = sort == Sort::ToolResult;
+            self.subject.action = any_action();
+            self.classify_tool(message, upstream).await?;
+            sort
+        } else if let Some((name, declared)) = upstream.methods.get_key_value(method) {
+            (self.subject.action, self.subject.tool) =
+                (Action::Tool(declared.action.clone()), Tool::named(name.clone()));
+            Sort::Data
+        } else if PROTOCOL.contains(&method) {
+            self.subject.tool = Tool::named(method.into());
+            return self.classify_protocol(message, method).await;
+        } else {
+            (self.subject.action, self.subject.tool) =
+                (any_action(), Tool { judged: method.into(), recorded: "other".into() });
+            if upstream.closed {
+                return Err(Refusal::new(
+                    Code::UnknownMethod,
+                    "the gateway does not know this method, and the upstream is closed",
+                ));
+            }
+            Sort::Data
+        };
+        Ok(Asked { tool: self.subject.tool.clone(), sort })
+    }
+
+    async fn classify_tool(
+        &mut self,
+        message: &Message,
+        upstream: &config::Upstream,
+    ) -> Result<(), Refusal> {
+        let name = (message.text(&["params", "name"]).filter(|name| name.len() <= LONGEST_NAME))
+            .ok_or_else(|| {
+                Refusal::new(Code::InvalidArguments, "`name` must be a string of at most 256 bytes")
+            })?;
+        let Some((name, tool)) = upstream.tools.get_key_value(&*name) else {
+            self.subject.tool = self.server.watch.undeclared(&name);
+            let reason = match upstream.pinned {
+                true => {
+                    "this tool is not pinned; if it is new, it is refused until an operator runs `aegis policy pull`"
+                }
+                false => "the config declares no such tool",
+            };
+            return if upstream.closed {
+                Err(Refusal::new(Code::UnknownTool, reason))
+            } else {
+                Ok(())
+            };
+        };
+        (self.subject.action, self.subject.tool, self.subject.cost) =
+            (Action::Tool(tool.action.clone()), Tool::named(name.clone()), tool.cost);
+        let Some(pin) = &tool.pin else { return Ok(()) };
+        if self.subject.mode == Mode::Enforce && self.server.needs_comparing(self.front) {
+            Box::pin(self.server.compare_pins(
+                self.front,
+                &self.subject.caller,
+                self.conversation(),
+                message,
+            ))
+            .await?;
+        }
+        self.server.watch.check(name, pin)
+    }
+
+    async fn classify_protocol(
+        &mut self,
+        message: &Message,
+        method: &str,
+    ) -> Result<Asked, Refusal> {
+        let (tool, sort) = match method {
+            "tools/list" => (
+                self.subject.tool.clone(),
+                Sort::Tools { first_page: message.text(&["params", "cursor"]).is_none() },
+            ),
+            "tasks/result" if message.is_modern() => {
+                return Err(Refusal::new(
+                    Code::UnknownMethod,
+                    "this revision has no `tasks/result`; use `tasks/get`",
+                ));
+            }
+            "tasks/get" | "tasks/result" | "tasks/cancel" | "tasks/update" => {
+                let id = message.text(&["params", "taskId"]).unwrap_or_default();
+                let tool = self
+                    .front
+                    .claims
+                    .find(self.server.claim("task", &self.subject.caller, &id))
+                    .await?;
+                let tool = tool.ok_or_else(|| {
+                    Refusal::new(Code::UnknownTask, "this agent has no such task")
+                })?;
+                (tool, if method == "tasks/result" { Sort::ToolResult } else { Sort::Data })
+            }
+            _ => (self.subject.tool.clone(), Sort::Protocol),
+        };
+        self.addressee.wants_tool_result = sort == Sort::ToolResult;
+        Ok(Asked { tool, sort })
+    }
+
+    /// A client's response to the server's request.
+    fn read_answer(
+        &mut self,
+        message: &Message,
+        upstream: &config::Upstream,
+    ) -> Result<Vec<Item>, Refusal> {
+        let fields;
+        (self.subject.action, self.subject.tool, fields) =
+            answer_action(message.at(&["result"]).unwrap_or(message.root()), upstream)?;
+        // An error cannot be answered with an error, or a refusal would never end.
+        self.answers = message.at(&["result"]).and(message.id()).map(|id| id.raw().to_owned());
+        Ok(vec![self.cut(Cutter::whole(message, fields, &[])?)])
+    }
+
+    fn cut(&mut self, (item, spans): (Item, Spans)) -> Item {
+        self.spans.push(spans);
+        item
+    }
+
+    /// Takes the trace context and the session from `_meta`, where the headers have none.
+    fn adopt_context(&mut self, message: &Message) {
+        let meta = |key| message.text(&["params", "_meta", key]);
+        if let Some(traceparent) =
+            meta("traceparent").filter(|_| !self.inbound.head.headers.contains_key("traceparent"))
+        {
+            self.inbound.arrival.link = self.front.gateway.arrive(Some(&traceparent)).link;
+        }
+        if let Some(caller) = meta("baggage")
+            .and_then(|baggage| self.front.identity.with_baggage(&self.subject.caller, &baggage))
+        {
+            self.subject.caller = caller.into();
+        }
+    }
+
+    async fn check_session(&mut self) -> Result<(), Refusal> {
+        let Some(id) = &self.session else { return Ok(()) };
+        let found =
+            self.front.claims.find(self.server.claim("session", &self.subject.caller, id)).await?;
+        found.map(drop).ok_or_else(|| {
+            Refusal::new(
+                Code::UnknownSession,
+                "this agent has no such MCP session; start a new one",
+            )
+        })
+    }
+
+    /// The headers that put a further message in the same conversation.
+    pub fn conversation(&self) -> HeaderMap {
+        let headers = &self.inbound.head.headers;
+        [mirror::SESSION, mirror::VERSION]
+            .into_iter()
+            .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())))
+            .collect()
+    }
+}
+
+/// The action that an answer belongs to. It does not say, so its shape has to.
+fn answer_action(
+    answer: Value<'_>,
+    upstream: &config::Upstream,
+) -> Result<(Action, Tool, Fields), Refusal> {
+    let has = |key| answer.get(key).is_some();
+    let (method, fields) = match (has("action"), has("role") || has("model"), has("content")) {
+        (true, true, _) => {
+            return Err(Refusal::new(
+                Code::Ambiguous,
+                "this answers both an elicitation and a sampling request",
+            ));
+        }
+        (true, false, _) => ("elicitation/create", Fields::In("content")),
+        (false, true, _) | (false, _, true) => ("sampling/createMessage", Fields::All),
+        (false, false, false) => ("response", Fields::None),
+    };
+    let action = upstream
+        .methods
+        .get(method)
+        .map_or(Action::Protocol, |declared| Action::Tool(declared.action.clone()));
+    Ok((action, Tool::named(method.into()), fields))
+}
+
+fn check_arguments(
+    tool: &ToolConfig,
+    item: &Item,
+    arguments: Option<Value<'_>>,
+) -> Result<(), Refusal> {
+    let invalid = |reason| Refusal::new(Code::InvalidArguments, reason);
+    let arguments = arguments.map(Value::raw).filter(|raw| *raw != "null").unwrap_or("{}");
+    if !arguments.starts_with('{') {
+        return Err(invalid("`arguments` must be an object".to_owned()));
+    }
+    tool.input.refuse_ambiguity(item).map_err(|refusal| invalid(refusal.reason))?;
+    let validated = tool.pin.as_ref().map_or(Ok(()), |pin| pin.validate(arguments));
+    validated.map_err(|cause| {
+        invalid(format!("the arguments do not fit the tool's pinned schema: {cause}"))
+    })
+}

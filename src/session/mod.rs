@@ -1,0 +1,98 @@
+//! What an upstream has issued to an agent, such as an MCP session or a task. It is that agent's
+//! alone, across restarts.
+
+mod recent;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use recent::Recent;
+
+use crate::call::Tool;
+use crate::clock::Time;
+use crate::keys::Keys;
+use crate::state::{Change, Condition, Error, Operation, Store};
+use crate::trace::Receipt;
+
+const KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
+const CACHED: usize = 4096;
+
+#[derive(Debug)]
+pub struct Claims {
+    store: Arc<dyn Store>,
+    keys: Arc<Keys>,
+    cache: Mutex<Recent<String, (Tool, Time)>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Claim<'a> {
+    /// Such as `session` or `task`.
+    pub sort: &'static str,
+    pub upstream: &'a str,
+    pub agent: &'a str,
+    pub id: &'a str,
+}
+
+impl Claims {
+    pub fn new(store: Arc<dyn Store>, keys: Arc<Keys>) -> Self {
+        Self { store, keys, cache: Mutex::new(Recent::new(CACHED)) }
+    }
+
+    /// `tool` is the call that it came from.
+    pub async fn grant(
+        &self,
+        claim: Claim<'_>,
+        tool: &Tool,
+        receipt: &Receipt,
+    ) -> Result<(), Error> {
+        let (key, expires) = (self.key(claim), Time::now().after(KEPT));
+        let value = serde_json::to_vec(tool).or(Err(Error::Unavailable))?.into();
+        self.change(key.clone(), Operation::Put { value, expires: Some(expires) }, receipt).await?;
+        self.cache().insert(key, (tool.clone(), expires));
+        Ok(())
+    }
+
+    pub async fn release(&self, claim: Claim<'_>, receipt: &Receipt) -> Result<(), Error> {
+        self.change(self.key(claim), Operation::Delete, receipt).await?;
+        self.cache().remove(&self.key(claim));
+        Ok(())
+    }
+
+    /// The call that it came from, if it is this agent's.
+    pub async fn find(&self, claim: Claim<'_>) -> Result<Option<Tool>, Error> {
+        let (key, now) = (self.key(claim), Time::now());
+        if let Some((tool, _)) = self.cache().get(&key).filter(|(_, expires)| now < *expires) {
+            return Ok(Some(tool.clone()));
+        }
+        let Some(entry) = self.store.get_many(vec![key.clone()], now).await?.pop().flatten() else {
+            return Ok(None);
+        };
+        let tool: Tool = serde_json::from_slice(&entry.value).or(Err(Error::Unavailable))?;
+        self.cache().insert(key, (tool.clone(), entry.expires.unwrap_or(now)));
+        Ok(Some(tool))
+    }
+
+    async fn change(
+        &self,
+        key: String,
+        operation: Operation,
+        receipt: &Receipt,
+    ) -> Result<(), Error> {
+        self.store
+            .commit(
+                vec![Change { key, condition: Condition::None, operation }],
+                receipt,
+                Time::now(),
+            )
+            .await
+    }
+
+    fn key(&self, Claim { sort, upstream, agent, id }: Claim<'_>) -> String {
+        ["claim/", &self.keys.hash("claim", [sort, upstream, agent, id].map(str::as_bytes))]
+            .concat()
+    }
+
+    fn cache(&self) -> MutexGuard<'_, Recent<String, (Tool, Time)>> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
