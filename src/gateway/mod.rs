@@ -38,8 +38,10 @@ pub trait Target {
     /// Runs before the record is written, and names the versions that the call reads and writes.
     fn prepare(
         &mut self,
-        record: &DecisionRecord,
-    ) -> impl Future<Output = Result<Versions, Refusal>> + Send;
+        _record: &DecisionRecord,
+    ) -> impl Future<Output = Result<Versions, Refusal>> + Send {
+        std::future::ready(Ok(Versions::default()))
+    }
 
     /// `sanitized` takes the place of the call's items, if sanitizing changed them.
     fn forward(

@@ -14,7 +14,7 @@ use crate::gateway::{Exchange, Target};
 use crate::json::Rules;
 use crate::protocol::Inbound;
 use crate::protocol::relay::{self, Answer, Terms};
-use crate::trace::{DecisionRecord, Receipt, Versions};
+use crate::trace::Receipt;
 use crate::upstream::Body;
 
 /// A stream that only listens is silent for as long as nothing happens.
@@ -23,10 +23,6 @@ const LISTENING: Duration = Duration::from_secs(365 * 24 * 3600);
 impl Target for Passage<'_> {
     type Answer = Answer<Returns>;
     type Reply = Response<Body>;
-
-    async fn prepare(&mut self, _: &DecisionRecord) -> Result<Versions, Refusal> {
-        Ok(Versions::default())
-    }
 
     async fn forward(
         self,

@@ -17,7 +17,7 @@ use crate::config;
 use crate::gateway::{Exchange, Handled, Target};
 use crate::json::Type;
 use crate::source::Problem;
-use crate::trace::{DecisionRecord, Receipt, Versions};
+use crate::trace::Receipt;
 use crate::upstream::{Body, Upstream};
 use routes::{Matched, Routes};
 
@@ -216,10 +216,6 @@ impl Forwarding<'_> {
 impl Target for Forwarding<'_> {
     type Answer = Answer<Plain>;
     type Reply = Response<Body>;
-
-    async fn prepare(&mut self, _: &DecisionRecord) -> Result<Versions, Refusal> {
-        Ok(Versions::default())
-    }
 
     async fn forward(
         self,
