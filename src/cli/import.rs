@@ -61,21 +61,24 @@ pub(super) fn run(file: &Path, folder: Option<&Path>, out: &mut dyn Write) -> Re
     for (given, entry) in servers.iter_mut() {
         let name = upstream_name(given, |name| lock.upstreams.contains_key(name));
         let Some(entry) = entry.as_object_mut() else { continue };
-        let tried = translate(&name, entry, &home)
+        let tried = expanded(entry)
+            .and_then(|entry| translate(&name, &entry, &home))
             .map_err(Problem::error)
             .and_then(|upstream| Ok((attempt(&name, &upstream)?, upstream)));
         let ((section, tools), upstream) = match tried {
             Ok(tried) => tried,
             Err(problem) => {
                 let message = format!(
-                    "`{}` is left as it was, so Aegis does not see it: {problem}",
+                    "`{}` is left as it was, outside this config: {problem}",
                     given.escape_debug()
                 );
                 report(&[Problem::error(message).into_warning()]);
                 continue;
             }
         };
-        writeln!(out, "{name}: {}", count(tools.len(), "tool", "tools"))
+        let renamed =
+            if name == *given { String::new() } else { format!(" (as the upstream `{name}`)") };
+        writeln!(out, "{}{renamed}: {}", given.escape_debug(), count(tools.len(), "tool", "tools"))
             .and_then(|()| out.flush())?;
         config += &section;
         lock.upstreams.insert(name.clone(), tools);
@@ -147,6 +150,8 @@ fn translate(name: &str, entry: &Map<String, Value>, home: &Path) -> Result<Upst
     };
     if entry.get("disabled") == Some(&Value::Bool(true)) {
         return Err("it is disabled".into());
+    } else if entry.contains_key("envFile") {
+        return Err("`envFile` is not read; move its variables into `env`".into());
     } else if text("type").or(text("transport")) == Some("sse") {
         return Err("the HTTP+SSE transport of 2024-11-05 is not supported".into());
     } else if let Some(url) = text("url").or(text("serverUrl")).or(text("httpUrl")) {
@@ -157,12 +162,8 @@ fn translate(name: &str, entry: &Map<String, Value>, home: &Path) -> Result<Upst
                 .filter(|_| header.eq_ignore_ascii_case("authorization"));
             settings
                 .extend(bearer.is_none().then(|| ("token_header".into(), header.as_str().into())));
-            let value = bearer.unwrap_or(&value);
-            let (key, value) = variable(value).map_or_else(
-                || ("token_file", keep_secret("token", value.into())),
-                |name| ("token_env", name.into()),
-            );
-            settings.insert(key.into(), value);
+            settings
+                .insert("token_file".into(), keep_secret("token", bearer.unwrap_or(&value).into()));
         }
         return if pairs("headers").count() > 1 {
             Err("it has more than one header".into())
@@ -172,6 +173,14 @@ fn translate(name: &str, entry: &Map<String, Value>, home: &Path) -> Result<Upst
     }
     let cwd = home.join(text("cwd").unwrap_or_default());
     let program = text("command").ok_or("it has neither a `command` nor a `url`")?;
+    if program.ends_with("aegis")
+        && entry
+            .get("args")
+            .and_then(|arguments| arguments.get(0))
+            .is_some_and(|first| first == "mcp")
+    {
+        return Err("it already runs through Aegis".into());
+    }
     let program = find_program(program, &cwd)
         .ok_or_else(|| format!("there is no program `{}`", program.escape_debug()))?;
     let arguments = entry.get("args").and_then(Value::as_array).into_iter().flatten().map(plain);
@@ -187,13 +196,11 @@ fn translate(name: &str, entry: &Map<String, Value>, home: &Path) -> Result<Upst
     let mut env =
         toml::Table::from_iter(std::env::var("PATH").map(|path| ("PATH".to_owned(), path.into())));
     for (key, value) in pairs("env") {
-        let source = |key: &str, value| toml::Table::from_iter([(key.to_owned(), value)]).into();
         let harmless =
             value.starts_with('/') || ["", "true", "false", "0", "1"].contains(&value.as_str());
-        let value = match variable(&value) {
-            Some(name) => source("env", name.into()),
-            None if harmless => value.into(),
-            None => source("file", keep_secret(key, value)),
+        let value = match harmless {
+            true => value.into(),
+            false => toml::Table::from_iter([("file".to_owned(), keep_secret(key, value))]).into(),
         };
         env.insert(key.clone(), value);
     }
@@ -206,9 +213,40 @@ fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
-/// The name in `${NAME}` or `${env:NAME}`.
-fn variable(value: &str) -> Option<&str> {
-    Some(value.strip_prefix("${")?.strip_suffix('}')?.trim_start_matches("env:"))
+/// The entry with its variables filled in, since the client will no longer be there to do it.
+fn expanded(entry: &Map<String, Value>) -> Result<Map<String, Value>, String> {
+    fn expand(value: &mut Value) -> Result<(), String> {
+        match value {
+            Value::String(text) => fill_in(text).map(|filled| *text = filled),
+            Value::Array(values) => values.iter_mut().try_for_each(expand),
+            Value::Object(members) => members.values_mut().try_for_each(expand),
+            _ => Ok(()),
+        }
+    }
+    let mut entry = entry.clone();
+    let mut reaching = entry.iter_mut().filter(|(key, _)| REPLACED.contains(&key.as_str()));
+    reaching.try_for_each(|(_, value)| expand(value)).map(|()| entry)
+}
+
+/// Replaces `${NAME}`, `${env:NAME}` and `${NAME:-default}` from this process's environment.
+fn fill_in(text: &str) -> Result<String, String> {
+    let Some((before, (variable, after))) =
+        text.split_once("${").and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
+    else {
+        return Ok(text.to_owned());
+    };
+    let (name, default) =
+        variable.split_once(":-").map_or((variable, None), |(name, default)| (name, Some(default)));
+    let value =
+        std::env::var(if name == "userHome" { "HOME" } else { name.trim_start_matches("env:") })
+            .ok();
+    let unknown = || {
+        format!(
+            "`${{{}}}` is no variable of this environment; set it, or write its value in",
+            name.escape_debug()
+        )
+    };
+    Ok([before, value.as_deref().or(default).ok_or_else(unknown)?, &fill_in(after)?].concat())
 }
 
 /// Links are kept: a virtual environment's `python` is one, and means another program once resolved.

@@ -173,11 +173,17 @@ fn merge((first, first_null): Typed, (second, second_null): Typed) -> Typed {
         (Shape::Record(mut fields), Shape::Record(more)) => {
             for field in more {
                 match fields.iter_mut().find(|known| known.name == field.name) {
-                    Some(known) => known.optional &= field.optional,
+                    Some(known) => {
+                        known.optional &= field.optional;
+                        known.shape = merge((known.shape.clone(), false), (field.shape, false)).0;
+                    }
                     None => fields.push(field),
                 }
             }
             Shape::Record(fields)
+        }
+        (Shape::List(first), Shape::List(second)) => {
+            Shape::List(merge((*first, false), (*second, false)).0.into())
         }
         (first, _) => first,
     };

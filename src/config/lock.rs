@@ -149,10 +149,12 @@ impl Pin {
     /// revisions of MCP lack some fields, so those may be absent.
     pub fn matches(&self, offered: &Value) -> bool {
         let same = |key| given(offered, key) == given(&self.definition, key);
-        ["description", "inputSchema"].into_iter().all(same)
-            && ["title", "annotations", "outputSchema"]
-                .into_iter()
-                .all(|key| given(offered, key).is_none() || same(key))
+        let members = offered
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(key, value)| *key != "_meta" && !value.is_null());
+        members.map(|(key, _)| key.as_str()).chain(["description", "inputSchema"]).all(same)
     }
 
     /// The error names a place in the schema, and never quotes the arguments.
@@ -161,16 +163,24 @@ impl Pin {
         let arguments = serde_json::from_str(arguments)
             .map_err(|_| "a number is out of range, or a string is not Unicode".to_owned())?;
         validator.validate(&arguments).map_err(|error| {
-            let (place, rule) = (
-                error.schema_path().as_str(),
-                self.definition.pointer(&format!("/inputSchema{}", error.schema_path())),
+            let place = error.schema_path().as_str();
+            let rule =
+                self.definition.pointer(&format!("/inputSchema{place}")).map(Value::to_string);
+            let steps: Vec<_> = place.split('/').collect();
+            let field = steps
+                .windows(2)
+                .rev()
+                .find_map(|pair| if let ["properties", name] = pair { Some(name) } else { None });
+            let (field, keyword) = (
+                field.map_or("they".into(), |name| format!("`{name}`")),
+                steps.last().unwrap_or(&""),
             );
-            match (error.kind(), rule.map(Value::to_string).filter(|rule| rule.len() < 200)) {
+            match (error.kind(), rule.filter(|rule| rule.len() < 200)) {
                 (ValidationErrorKind::Required { property }, _) => {
                     format!("the field {property} is missing")
                 }
-                (_, Some(rule)) => format!("{place} is {rule}"),
-                (_, None) => format!("{place} does not hold"),
+                (_, Some(rule)) => format!("{field} must satisfy \"{keyword}\": {rule}"),
+                (_, None) => format!("{field} must satisfy \"{keyword}\""),
             }
         })
     }

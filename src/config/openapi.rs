@@ -13,7 +13,7 @@ use crate::source::{Problem, Source};
 
 const METHODS: [&str; 7] = ["get", "put", "post", "delete", "options", "head", "patch"];
 
-/// Each operation is a tool. One that cannot be is left out, and so refused, with a warning.
+/// Each operation is a tool. One that cannot be is left out, with a warning.
 pub(super) fn load(
     path: &Path,
     upstream: &str,
@@ -32,27 +32,35 @@ pub(super) fn load(
         for (method, operation) in
             METHODS.into_iter().filter_map(|method| Some((method, item.get(method)?)))
         {
-            let (name, line) = (
-                name(operation, method, template),
-                format!("{} {template}", method.to_uppercase()),
-            );
-            let tool =
-                Route::try_from(line.clone()).map_err(str::to_owned).and_then(|route| match () {
-                    () if tools.contains_key(&name) => {
-                        Err(format!("another operation is also named `{name}`"))
-                    }
-                    () if !patterns.insert(route.pattern()) => {
-                        Err("another operation has the same route".into())
-                    }
-                    () => tool(&document, item, operation, ToolConfig::new(upstream, &name, route)),
-                });
-            match tool {
-                Ok(tool) => drop(tools.insert(name, tool)),
-                Err(cause) => warnings.push(
-                    complain(&format!("`{}` is left out: {cause}", line.escape_debug()))
-                        .into_warning(),
-                ),
+            let line = format!("{} {template}", method.to_uppercase());
+            let mut warn = |what: String| {
+                warnings.push(complain(&format!("`{}` {what}", line.escape_debug())).into_warning())
+            };
+            if let Some(taken) = given_name(operation).filter(|name| tools.contains_key(name)) {
+                warn(format!(
+                    "is named `{}`, since an earlier operation is also `{taken}`",
+                    made_name(method, template)
+                ));
             }
+            let names = [given_name(operation), Some(made_name(method, template))];
+            let name = names.into_iter().flatten().find(|name| !tools.contains_key(name));
+            let (name, route) = match (name, Route::try_from(one_parameter_a_segment(&line))) {
+                (Some(name), Ok(route)) if patterns.insert(route.pattern()) => (name, route),
+                (_, route) => {
+                    warn(format!(
+                        "is left out: {}",
+                        route.err().unwrap_or("another operation has its route or its name")
+                    ));
+                    continue;
+                }
+            };
+            // Left out, an operation could pass for another one whose route has a parameter there.
+            let bare = ToolConfig::new(upstream, &name, route);
+            let tool = tool(&document, item, operation, bare.clone()).unwrap_or_else(|cause| {
+                warn(format!("has no arguments that rules can see: {cause}"));
+                bare
+            });
+            tools.insert(name, tool);
         }
     }
     if tools.is_empty() {
@@ -64,19 +72,30 @@ pub(super) fn load(
     Ok(tools)
 }
 
-/// The `operationId`, or else a name such as `get_orders_id`.
-fn name(operation: &Value, method: &str, template: &str) -> Name {
-    let given = operation
-        .get("operationId")
-        .and_then(Value::as_str)
-        .map(str::trim)
-        .filter(|name| is_tool_name(name));
+fn given_name(operation: &Value) -> Option<Name> {
+    Some(operation.get("operationId")?.as_str()?.trim())
+        .filter(|name| is_tool_name(name))
+        .map(Name::from)
+}
+
+/// A name such as `get_orders_id`.
+fn made_name(method: &str, template: &str) -> Name {
     let words =
         template.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-    given.map_or_else(
-        || std::iter::once(method).chain(words).collect::<Vec<_>>().join("_").into(),
-        Name::from,
-    )
+    std::iter::once(method).chain(words).collect::<Vec<_>>().join("_").into()
+}
+
+/// Makes `{base}...{head}` the one parameter `{base...head}`, since it can be split in many ways.
+fn one_parameter_a_segment(line: &str) -> String {
+    let join = |segment: &str| {
+        let (prefix, rest) = segment.split_once('{')?;
+        let (inner, suffix) = rest.rsplit_once('}')?;
+        Some(format!("{prefix}{{{}}}{suffix}", inner.replace(['{', '}'], "")))
+    };
+    line.split('/')
+        .map(|segment| join(segment).unwrap_or_else(|| segment.to_owned()))
+        .collect::<Vec<_>>()
+        .join("/")
 }
 
 fn tool<'a>(
@@ -95,7 +114,9 @@ fn tool<'a>(
             continue;
         };
         let name = name.strip_suffix("[]").unwrap_or(name);
-        if !seen.insert((name, place)) {
+        if !seen.insert((name, place))
+            || (place == "path" && tool.route.parameters().all(|own| **own != *name))
+        {
             continue;
         }
         let required = place == "path" || parameter.get("required") == Some(&Value::Bool(true));

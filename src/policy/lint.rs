@@ -44,7 +44,7 @@ pub(super) fn invisible_fields(config: &Config) -> impl Iterator<Item = Problem>
         let mut tools = upstream.tools.values().filter(|tool| !tool.invisible.is_empty());
         let named: Vec<_> = tools.by_ref().take(NAMED).map(|tool| format!("`{}`: {}", tool.action, tool.invisible.join(", "))).collect();
         let more = Some(tools.count()).filter(|more| *more > 0).map(|more| format!("; and fields of {more} more tools"));
-        let problem = Problem::error(format!("invisible to rules, since Cedar cannot type them: {}{}", named.join("; "), more.unwrap_or_default()));
+        let problem = Problem::error(format!("invisible to rules, since their schemas give no type that Cedar has: {}{}", named.join("; "), more.unwrap_or_default()));
         let hint = "checks and DLP still see them, and a tool's `input` can declare them; `aegis policy schema` names them all";
         (!named.is_empty()).then(|| problem.help(hint).into_warning())
     })

@@ -161,7 +161,7 @@ pub enum Event {
     /// An MCP server offered a tool that is `new`, or `changed` since it was pinned.
     ToolChanged {
         upstream: Name,
-        tool: Option<String>,
+        tool: Name,
         change: &'static str,
     },
     /// A server that the gateway started `exited`, or wrote `noise` or an `oversized` line.

@@ -34,6 +34,12 @@ paths:
             schema: {properties: {name: {type: string}}}
   /compare/{a}...{b}:
     get: {}
+  /people/all:
+    patch:
+      operationId: rename
+      requestBody: {$ref: 'other.yaml#/Body'}
+  /files/*:
+    get: {}
 components:
   parameters:
     Id: {name: id, in: path, required: true, schema: {type: integer}}
@@ -79,10 +85,16 @@ fn operations_are_actions_and_their_schemas_are_input() {
     let renamed =
         gateway.request("PATCH /shop/people/a").json(r#"{"name":"b"}"#).send().expect(200);
     assert_eq!(gateway.decision_of(&renamed)["cost"], 3.0);
-    gateway.request("GET /shop/compare/a...b").send().refused(403, "no tool");
+    for (line, action) in [
+        ("GET /shop/compare/a...b", "shop.get_compare_a_b"),
+        ("PATCH /shop/people/all", "shop.patch_people_all"),
+    ] {
+        assert_eq!(gateway.decision_of(&gateway.request(line).send())["action"], action);
+    }
+    gateway.request("GET /shop/files/a").send().refused(403, "no tool");
 
     let warnings = gateway.cli("policy check").stderr;
-    assert_has(&warnings, "`GET /compare/{a}...{b}` is left out");
+    assert_has(&warnings, "`GET /files/*` is left out");
     assert_has(&warnings, "`shop.refunds/create`: reason");
 }
 

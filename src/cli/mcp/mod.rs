@@ -32,6 +32,7 @@ use launch::{Launcher, launch_name};
 
 /// How long answers are still awaited once the client has closed our input.
 const LAST_ANSWERS: Duration = Duration::from_secs(10);
+const OLDER_CONFIG: &str = "the running gateway was started before this upstream was in its config; restart it, or close its clients until it has exited";
 const RESUME_AFTER: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
@@ -203,6 +204,9 @@ impl Front {
                         .pointer("/error/message")
                         .and_then(Value::as_str)
                         .map(|text| text.trim_start_matches("Aegis: ").to_owned());
+                    if reply.get("code").is_some_and(|code| code == "unknown_route") {
+                        cause = Some(OLDER_CONFIG.into());
+                    }
                     continue;
                 }
                 answered |= answers;

@@ -30,6 +30,16 @@ const TOKENS: [&str; 14] = [
 ];
 /// What the peers say of themselves.
 const GREETINGS: [&str; 4] = ["capabilities", "clientInfo", "serverInfo", "supportedVersions"];
+/// The keys of `_meta`, under MCP's own prefix, that hold the same sorts of thing.
+const RESERVED: [&str; 7] = [
+    "protocolVersion",
+    "clientCapabilities",
+    "clientInfo",
+    "serverInfo",
+    "logLevel",
+    "subscriptionId",
+    "related-task",
+];
 /// The members within which images, audio and other binary data may stand.
 const HOLDERS: [&str; 7] =
     ["content", "contents", "messages", "resource", "result", "params", "inputRequests"];
@@ -93,7 +103,14 @@ impl<'a> Cutter<'a> {
             let token = TOKENS.contains(&&*name) && !matches!(ty, Type::Object | Type::Array);
             match (&*name, fields) {
                 (name, _) if token || left.contains(&name) || GREETINGS.contains(&name) => {}
-                (name, _) if name.starts_with("io.modelcontextprotocol/") => {}
+                (name, _)
+                    if name
+                        .strip_prefix("io.modelcontextprotocol/")
+                        .is_some_and(|key| RESERVED.contains(&key)) => {}
+                // A task's status holds its result.
+                ("result", Fields::In("structuredContent")) if ty == Type::Object => {
+                    self.object(value, fields, &[])?
+                }
                 ("_meta", _) if ty == Type::Object => self.object(value, Fields::None, &[])?,
                 (name, Fields::In(holder)) if name == holder => {
                     self.push(value.span(), false, true)?

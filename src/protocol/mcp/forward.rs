@@ -9,7 +9,7 @@ use super::message::{self, Message};
 use super::request::Passage;
 use super::sieve::Returns;
 use super::{Link, mirror};
-use crate::call::{Code, Executed, Item, Refusal};
+use crate::call::{Code, Executed, Item, Mode, Refusal};
 use crate::gateway::{Exchange, Target};
 use crate::json::Rules;
 use crate::protocol::Inbound;
@@ -58,6 +58,11 @@ impl Target for Passage<'_> {
             subject.mode,
             front,
         );
+        if let Some((session, (id, asked))) = session.as_ref().zip(asked.as_ref()) {
+            server.remember(caller, Some(session), id, asked).or_else(|refusal| {
+                if subject.mode == Mode::Shadow { Ok(()) } else { Err(refusal) }
+            })?;
+        }
         let send = async {
             match &server.link {
                 Link::Remote { upstream, query } => {
@@ -82,8 +87,6 @@ impl Target for Passage<'_> {
 
         match (&session, &issued) {
             (None, Some(id)) if response.status().is_success() => {
-                // It may be a new process, and so a new version of the server.
-                server.watch.doubt();
                 front
                     .claims
                     .grant(server.claim("session", caller, id), &subject.tool, receipt)

@@ -100,7 +100,7 @@ impl Server {
             mode: config.mode,
             terms: Terms::of(config),
             link,
-            watch: Watch::default(),
+            watch: Watch::new(),
             asked: Mutex::new(Recent::new(REMEMBERED)),
             hasher: RandomState::new(),
         })
@@ -178,19 +178,48 @@ impl Server {
         Claim { sort, upstream: &self.name, agent: &caller.agent, id }
     }
 
-    /// Notes a request whose response may come, or come again, on another stream. An id that is
+    /// Notes a request whose response may come late, twice or on another stream. An id that is
     /// used twice keeps both, so that the second cannot stand in for the first.
-    fn remember(&self, caller: &Caller, session: Option<&str>, id: &str, asked: &Asked) {
+    fn remember(
+        &self,
+        caller: &Caller,
+        session: Option<&str>,
+        id: &str,
+        asked: &Asked,
+    ) -> Result<(), Refusal> {
         let key = self.hasher.hash_one((&caller.agent, session, id));
         let mut table = lock(&self.asked);
         let mut known = table.remove(&key).unwrap_or_default();
         known.extend((!known.contains(asked) && known.len() < 256).then(|| asked.clone()));
+        let noted = known.contains(asked);
         table.insert(key, known);
+        noted.then_some(()).ok_or_else(|| {
+            Refusal::new(Code::Ambiguous, "this id has been used for too many other requests")
+        })
+    }
+
+    /// Forgets a request that has had its only response, unless its id was used for another too.
+    fn settle(&self, caller: &Caller, session: &str, id: &str) {
+        let (key, mut table) =
+            (self.hasher.hash_one((&caller.agent, Some(session), id)), lock(&self.asked));
+        if table.get(&key).is_some_and(|known| known.len() == 1) {
+            table.remove(&key);
+        }
+    }
+
+    /// Tells apart the conversations that may be with different processes of the server.
+    fn conversation_key(&self, caller: &Caller, session: Option<&str>) -> u64 {
+        let own_process = matches!(self.link, Link::Stdio(_)) && session.is_none();
+        self.hasher.hash_one((
+            &caller.agent,
+            session,
+            caller.session.as_ref().filter(|_| own_process),
+        ))
     }
 
     fn recall(&self, caller: &Caller, session: Option<&str>, id: &str) -> Vec<Asked> {
         let key = self.hasher.hash_one((&caller.agent, session, id));
-        lock(&self.asked).get(&key).filter(|known| known.len() < 256).cloned().unwrap_or_default()
+        lock(&self.asked).get(&key).cloned().unwrap_or_default()
     }
 }
 

@@ -15,6 +15,7 @@ use crate::gateway::Arrival;
 use crate::json::{Rules, Type, Value};
 use crate::protocol::relay::headers;
 use crate::protocol::{Front, Inbound};
+use crate::session::Claim;
 
 /// The methods of a client that carry no data of their own. They are the action `protocol`.
 const PROTOCOL: [&str; 20] = [
@@ -250,16 +251,8 @@ impl<'a> Passage<'a> {
         (self.subject.action, self.subject.tool, self.subject.cost) =
             (Action::Tool(tool.action.clone()), Tool::named(name.clone()), tool.cost);
         let Some(pin) = &tool.pin else { return Ok(()) };
-        if self.subject.mode == Mode::Enforce && self.server.needs_comparing(self.front) {
-            Box::pin(self.server.compare_pins(
-                self.front,
-                &self.subject.caller,
-                self.conversation(),
-                message,
-            ))
-            .await?;
-        }
-        self.server.watch.check(name, pin)
+        let headers = self.conversation();
+        self.server.check_pin(self.front, &self.subject, headers, message, pin).await
     }
 
     async fn classify_protocol(
@@ -280,11 +273,7 @@ impl<'a> Passage<'a> {
             }
             "tasks/get" | "tasks/result" | "tasks/cancel" | "tasks/update" => {
                 let id = message.text(&["params", "taskId"]).unwrap_or_default();
-                let tool = self
-                    .front
-                    .claims
-                    .find(self.server.claim("task", &self.subject.caller, &id))
-                    .await?;
+                let tool = self.find_own("task", &id).await?;
                 let tool = tool.ok_or_else(|| {
                     Refusal::new(Code::UnknownTask, "this agent has no such task")
                 })?;
@@ -331,15 +320,30 @@ impl<'a> Passage<'a> {
     }
 
     async fn check_session(&mut self) -> Result<(), Refusal> {
-        let Some(id) = &self.session else { return Ok(()) };
-        let found =
-            self.front.claims.find(self.server.claim("session", &self.subject.caller, id)).await?;
-        found.map(drop).ok_or_else(|| {
+        let Some(id) = self.session.clone() else { return Ok(()) };
+        let unknown = || {
             Refusal::new(
                 Code::UnknownSession,
                 "this agent has no such MCP session; start a new one",
             )
-        })
+        };
+        self.find_own("session", &id).await?.map(drop).ok_or_else(unknown)
+    }
+
+    /// Looks up a session or a task. Shadow mode passes on one that is unknown, but that it is
+    /// another agent's is a matter of identity, and is enforced.
+    async fn find_own(&mut self, sort: &'static str, id: &str) -> Result<Option<Tool>, Refusal> {
+        let (claims, caller) = (&self.front.claims, self.subject.caller.clone());
+        let own = self.server.claim(sort, &caller, id);
+        let found = claims.find(own).await?;
+        for agent in self.front.config.agents.keys().filter(|_| found.is_none()) {
+            if self.subject.mode == Mode::Shadow
+                && claims.find(Claim { agent, ..own }).await?.is_some()
+            {
+                self.subject.mode = Mode::Enforce;
+            }
+        }
+        Ok(found)
     }
 
     /// The headers that put a further message in the same conversation.

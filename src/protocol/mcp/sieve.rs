@@ -112,16 +112,23 @@ impl Returns {
 
     /// The requests that a response may be to.
     fn answered(&mut self, response: &Message, exchange: &Exchange) -> Vec<Asked> {
-        let id = response.id().map(message::key);
+        let (id, caller) = (response.id().map(message::key), &exchange.subject().caller);
         let own = self.asked.take_if(|(own, _)| id.as_ref().is_none_or(|id| id == own));
-        let recall = || {
-            self.server.recall(
-                &exchange.subject().caller,
-                self.session.as_deref(),
-                &id.unwrap_or_default(),
-            )
+        let (Some((id, own)), session) = (own, self.session.as_deref()) else {
+            return self.server.recall(caller, self.session.as_deref(), &id.unwrap_or_default());
         };
-        own.map_or_else(recall, |(_, asked)| vec![asked])
+        // In a session, a server finds the stream by the id, so this may be an earlier request's.
+        let Some(session) = session else { return vec![own] };
+        let others = self
+            .server
+            .recall(caller, Some(session), &id)
+            .into_iter()
+            .filter(|other| *other != own);
+        let all = std::iter::once(own.clone()).chain(others).collect();
+        if !self.resumable {
+            self.server.settle(caller, session, &id);
+        }
+        all
     }
 
     async fn response(
@@ -147,9 +154,9 @@ impl Returns {
         });
         let listing = listing.filter(|_| message.at(&["result", "tools"]).is_some());
 
-        let mut edits = Vec::from_iter(
-            listing.and_then(|first_page| self.server.filter_tools(message, first_page, exchange)),
-        );
+        let mut edits = Vec::from_iter(listing.and_then(|first_page| {
+            self.server.filter_tools(message, first_page, self.session.as_deref(), exchange)
+        }));
         edits.extend(self.own_tasks(message, asked, exchange).await?);
         let mut changed = message.apply(edits)? | questions(message, "result", exchange)?;
         for Asked { tool, sort } in asked {
@@ -239,7 +246,7 @@ impl Returns {
             _ => method_as_tool(method),
         };
         changed |= questions(message, "params", exchange)?;
-        let (item, spans) = Cutter::whole(message, Fields::None, &[])?;
+        let (item, spans) = Cutter::whole(message, Fields::In("structuredContent"), &[])?;
         Ok((!item.parts.is_empty()
             && message.apply(judge(exchange, Action::Receive, tool, (item, spans))?)?)
             || changed)
@@ -266,10 +273,14 @@ impl Sieve for Returns {
             exchange.renew_policies();
             if !self.resumable && event_fields(&piece).any(|field| field.starts_with(b"id:")) {
                 self.resumable = true;
-                let caller = &exchange.subject().caller;
-                self.asked.iter().for_each(|(id, asked)| {
-                    self.server.remember(caller, self.session.as_deref(), id, asked)
-                });
+                if let Some((id, asked)) = &self.asked {
+                    self.server.remember(
+                        &exchange.subject().caller,
+                        self.session.as_deref(),
+                        id,
+                        asked,
+                    )?;
+                }
             }
         }
         let data = if is_event { event_data(&piece) } else { piece.clone() };

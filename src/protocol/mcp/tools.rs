@@ -1,6 +1,7 @@
 //! `tools/list`: what an agent is shown, and whether the server still offers what was pinned.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -9,11 +10,13 @@ use serde_json::json;
 
 use super::message::{Edit, Message, keep_only};
 use super::{Messages, Server, lock, mirror};
-use crate::call::{Action, Caller, Code, Name, Refusal, Tool, vocabulary};
+use crate::call::{Action, Caller, Code, Mode, Name, Refusal, Subject, Tool, vocabulary};
 use crate::config::{Pin, is_tool_name};
 use crate::gateway::Exchange;
 use crate::json::Value;
+use crate::policy::PolicySet;
 use crate::protocol::Front;
+use crate::session::Recent;
 use crate::trace::Event;
 
 /// A client may call a tool from a list that it fetched long ago, so the gateway looks for itself
@@ -24,48 +27,90 @@ const MAX_NAMES: usize = 10_000;
 /// Starts the ids of the gateway's own requests.
 pub(super) const OWN_ID: &str = "aegis-";
 
-#[derive(Debug, Default)]
+/// How many conversations' lists are remembered. One that is forgotten is listed again.
+const MAX_VIEWS: usize = 4096;
+
+#[derive(Debug)]
 pub(super) struct Watch {
-    seen: Mutex<Seen>,
+    /// The names that the server has listed, each with the last change that was recorded. Unlike a
+    /// name that an agent sends, they are no content.
+    listed: Mutex<HashMap<Name, Option<serde_json::Value>>>,
+    views: Mutex<Recent<u64, Arc<View>>>,
+    /// How often the server has said that its list changed.
+    changes: AtomicU64,
+}
+
+/// What one conversation has been offered. During an upgrade, two may reach different versions.
+#[derive(Debug, Default)]
+struct View {
+    /// What was last offered under a pinned name, where that was not what was pinned.
+    changed: Mutex<HashMap<Name, serde_json::Value>>,
+    /// When all of the list was last compared, and as of what.
+    compared: Mutex<Option<(Instant, Basis)>>,
     comparing: tokio::sync::Mutex<()>,
 }
 
-#[derive(Debug, Default)]
-struct Seen {
-    /// The names that the server has listed. Unlike a name that an agent sends, they are no content.
-    names: HashSet<Name>,
-    /// What the server last offered under a pinned name, where that was not what was pinned.
-    changed: HashMap<Name, serde_json::Value>,
-    /// When all of the list was last compared, and with which policy version's pins.
-    compared: Option<(Instant, Name)>,
-}
+/// The policy version, which covers the pins, and the count of changes.
+type Basis = (Name, u64);
 
 impl Watch {
+    pub fn new() -> Self {
+        Self {
+            listed: Mutex::default(),
+            views: Mutex::new(Recent::new(MAX_VIEWS)),
+            changes: AtomicU64::new(0),
+        }
+    }
+
     pub fn undeclared(&self, name: &str) -> Tool {
-        let shown = vocabulary::is_common(name) || lock(&self.seen).names.contains(name);
+        let shown = vocabulary::is_common(name) || lock(&self.listed).contains_key(name);
         Tool { judged: name.into(), recorded: if shown { name } else { "{}" }.into() }
     }
 
-    pub fn check(&self, name: &str, pin: &Pin) -> Result<(), Refusal> {
-        if lock(&self.seen).changed.get(name).is_none_or(|offered| pin.matches(offered)) {
-            return Ok(());
-        }
-        let reason = format!(
-            "the server has changed the tool `{name}` since it was pinned, so it is refused until an operator runs `aegis policy pull`"
-        );
-        Err(Refusal::new(Code::ToolChanged, reason))
-    }
-
-    /// Has the next call compare the list again.
+    /// Has each conversation's next call compare the list again.
     pub fn doubt(&self) {
-        lock(&self.seen).compared = None;
+        self.changes.fetch_add(1, Ordering::Relaxed);
     }
 
-    fn is_fresh(&self, version: &Name) -> bool {
-        lock(&self.seen)
-            .compared
+    fn view(&self, conversation: u64) -> Arc<View> {
+        let mut views = lock(&self.views);
+        let view = views.remove(&conversation).unwrap_or_default();
+        views.insert(conversation, view.clone());
+        view
+    }
+
+    fn basis(&self, policies: &PolicySet) -> Basis {
+        (policies.version().clone(), self.changes.load(Ordering::Relaxed))
+    }
+
+    /// Notes a listed tool, and gives the change if it is one that has not been recorded yet.
+    fn note(
+        &self,
+        name: &Name,
+        unpinned: bool,
+        changed: Option<&serde_json::Value>,
+    ) -> Option<&'static str> {
+        let mut listed = lock(&self.listed);
+        if !is_tool_name(name)
+            || (listed.len() >= MAX_NAMES && !listed.contains_key(name) && changed.is_none())
+        {
+            return None;
+        }
+        let is_new = !listed.contains_key(name);
+        let recorded = listed.entry(name.clone()).or_default();
+        match changed {
+            Some(definition) => (recorded.replace(definition.clone()).as_ref() != Some(definition))
+                .then_some("changed"),
+            None => (is_new && unpinned).then_some("new"),
+        }
+    }
+}
+
+impl View {
+    fn is_fresh(&self, basis: &Basis) -> bool {
+        lock(&self.compared)
             .as_ref()
-            .is_some_and(|(when, with)| with == version && when.elapsed() < TRUSTED_FOR)
+            .is_some_and(|(when, then)| then == basis && when.elapsed() < TRUSTED_FOR)
     }
 }
 
@@ -75,70 +120,94 @@ impl Server {
         &self,
         page: &Message,
         first_page: bool,
+        session: Option<&str>,
         exchange: &Exchange,
     ) -> Option<Edit> {
         let (tools, policies) = (page.at(&["result", "tools"])?, exchange.policies());
-        let upstream = policies.server(&self.name)?;
-        let (mut kept, mut changed_here, mut seen) =
-            (Vec::new(), HashSet::new(), lock(&self.watch.seen));
+        let (upstream, view) = (
+            policies.server(&self.name)?,
+            self.watch.view(self.conversation_key(&exchange.subject().caller, session)),
+        );
+        let (mut kept, mut changed_here) = (Vec::new(), HashMap::new());
         for offered in tools.elements() {
             let name: Name = offered.get("name").and_then(Value::as_str).unwrap_or_default().into();
-            let report = |change| {
-                let tool = is_tool_name(&name).then(|| name.to_string());
+            let declared = upstream.tools.get(&name);
+            let changed = declared.and_then(|tool| tool.pin.as_ref()).and_then(|pin| {
+                Some(serde_json::from_str(offered.raw()).unwrap_or_default())
+                    .filter(|definition| !pin.matches(definition))
+            });
+            if let Some(change) =
+                self.watch.note(&name, upstream.pinned && declared.is_none(), changed.as_ref())
+            {
                 tracing::warn!(
                     upstream = &*self.name,
-                    tool,
+                    tool = &*name,
                     change,
                     "a tool is refused until `aegis policy pull` is run"
                 );
-                exchange.event(Event::ToolChanged { upstream: self.name.clone(), tool, change });
-            };
-            let is_new = seen.names.len() < MAX_NAMES
-                && is_tool_name(&name)
-                && seen.names.insert(name.clone());
-            let declared = upstream.tools.get(&name);
-            if declared.is_none() && upstream.pinned && is_new {
-                report("new");
+                exchange.event(Event::ToolChanged {
+                    upstream: self.name.clone(),
+                    tool: name.clone(),
+                    change,
+                });
             }
-            if let Some(pin) = declared.and_then(|tool| tool.pin.as_ref()) {
-                let definition = serde_json::from_str(offered.raw()).unwrap_or_default();
-                if !pin.matches(&definition) {
-                    if seen.changed.insert(name.clone(), definition.clone()) != Some(definition) {
-                        report("changed");
-                    }
-                    changed_here.insert(name);
-                    continue;
-                } else if !changed_here.contains(&name) {
-                    seen.changed.remove(&name);
-                }
+            if let Some(definition) = changed {
+                changed_here.insert(name, definition);
+                continue;
             }
             let action = declared
                 .map_or_else(|| format!("{}.*", self.name).into(), |tool| tool.action.clone());
-            kept.extend(
-                exchange
-                    .could_allow(Action::Tool(action), Some(Tool::named(name)))
-                    .then_some(offered),
-            );
+            let callable =
+                exchange.could_allow(Action::Tool(action), Some(Tool::named(name.clone())));
+            kept.push((name, callable.then_some(offered)));
         }
+        let mut changed = lock(&view.changed);
+        changed.retain(|name, _| kept.iter().all(|(as_pinned, _)| as_pinned != name));
+        changed.extend(changed_here);
         if first_page && page.text(&["result", "nextCursor"]).is_none() {
-            seen.compared = Some((Instant::now(), policies.version().clone()));
+            *lock(&view.compared) = Some((Instant::now(), self.watch.basis(policies)));
         }
-        keep_only(tools, &kept)
+        keep_only(tools, &kept.into_iter().filter_map(|(_, offered)| offered).collect::<Vec<_>>())
     }
 
-    /// Fetches the server's list in the conversation of `call`, unless one has passed lately.
-    pub(super) async fn compare_pins(
+    /// Refuses a tool that the server offers this conversation in another form than the pinned one.
+    /// `headers` put a message in that conversation.
+    pub(super) async fn check_pin(
+        self: &Arc<Self>,
+        front: &Arc<Front>,
+        subject: &Subject,
+        headers: HeaderMap,
+        call: &Message,
+        pin: &Pin,
+    ) -> Result<(), Refusal> {
+        let session = headers.get(mirror::SESSION).map(|id| String::from_utf8_lossy(id.as_bytes()));
+        let view = self.watch.view(self.conversation_key(&subject.caller, session.as_deref()));
+        let basis = self.watch.basis(&front.gateway.policies.load());
+        if subject.mode == Mode::Enforce && !view.is_fresh(&basis) {
+            let _turn = view.comparing.lock().await;
+            if !view.is_fresh(&basis) {
+                Box::pin(self.list_tools(front, &subject.caller, headers, call)).await?;
+                *lock(&view.compared) = Some((Instant::now(), basis));
+            }
+        }
+        let name = &subject.tool.judged;
+        if lock(&view.changed).get(name).is_none_or(|offered| pin.matches(offered)) {
+            return Ok(());
+        }
+        let reason = format!(
+            "the server has changed the tool `{name}` since it was pinned, so it is refused until an operator runs `aegis policy pull`"
+        );
+        Err(Refusal::new(Code::ToolChanged, reason))
+    }
+
+    /// Fetches the server's whole list, which is compared as it passes.
+    async fn list_tools(
         self: &Arc<Self>,
         front: &Arc<Front>,
         caller: &Arc<Caller>,
         mut headers: HeaderMap,
         call: &Message,
     ) -> Result<(), Refusal> {
-        let version = front.gateway.policies.load().version().clone();
-        let _turn = self.watch.comparing.lock().await;
-        if self.watch.is_fresh(&version) {
-            return Ok(());
-        }
         let mut params = serde_json::Map::new();
         if call.is_modern() {
             let meta = call.at(&["params", "_meta"]).into_iter().flat_map(Value::members);
@@ -185,19 +254,12 @@ impl Server {
                 (_, Some(cursor)) if cursor.is_string() => {
                     drop(params.insert("cursor".into(), cursor.clone()))
                 }
-                _ => {
-                    lock(&self.watch.seen).compared = Some((Instant::now(), version));
-                    return Ok(());
-                }
+                _ => return Ok(()),
             }
         }
         Err(Refusal::new(
             Code::UpstreamFailed,
             "the server did not list its tools, so they cannot be compared with their pins",
         ))
-    }
-
-    pub(super) fn needs_comparing(&self, front: &Front) -> bool {
-        !self.watch.is_fresh(front.gateway.policies.load().version())
     }
 }

@@ -6,8 +6,8 @@ use std::process::{Child, ChildStdout, Stdio};
 use super::*;
 
 const CLIENT: &str = "\u{FEFF}{\r\n // mine\r\n \"theme\": \"dark\", \"mcpServers\": {\r\n\
-    \"My Files\": {\"command\": \"sh\", \"args\": [\"server.sh\"], \"env\": {\"API_KEY\": \"hunter2\"}, \"autoApprove\": []},\r\n\
-    \"broken\": {\"command\": \"false\"},\r\n}}";
+    \"My Files\": {\"command\": \"sh\", \"args\": [\"${NAME:-server}.sh\"], \"env\": {\"API_KEY\": \"hunter2\"}, \"autoApprove\": []},\r\n\
+    \"broken\": {\"command\": \"false\"}, \"vague\": {\"command\": \"${workspaceFolder}/x\"},\r\n}}";
 
 struct Front(Child, BufReader<ChildStdout>);
 
@@ -49,7 +49,8 @@ fn imported() -> (Gateway, Value) {
         "desktop/client.json",
     ]));
     assert_eq!(init.code, 0, "{}", init.stderr);
-    assert_has(init.stderr, "`broken` is left as it was");
+    assert_has(&init.stderr, "`broken` is left as it was");
+    assert_has(&init.stderr, "`${workspaceFolder}` is no variable");
     let rewritten = serde_json::from_str(&folder.read("desktop/client.aegis.json")).unwrap();
     (folder, rewritten)
 }
@@ -68,11 +69,15 @@ fn init_rewrites_a_copy_of_a_clients_file_and_keeps_secrets_out_of_the_config() 
         json!({"autoApprove": [], "command": env!("CARGO_BIN_EXE_aegis"), "args": arguments});
     assert_eq!(
         rewritten,
-        json!({"theme": "dark", "mcpServers": {"My Files": files, "broken": {"command": "false"}}})
+        json!({"theme": "dark", "mcpServers": {"My Files": files, "broken": {"command": "false"}, "vague": {"command": "${workspaceFolder}/x"}}})
     );
     assert!(!folder.read("desktop/aegis.toml").contains("hunter2"));
     assert_has(folder.output("policy schema -c desktop/aegis.toml"), "My-Files.pid");
     assert_has(folder.failure("init --from desktop/client.json"), "already exists");
+    assert_has(
+        folder.failure("init again --from desktop/client.aegis.json"),
+        "already runs through Aegis",
+    );
 }
 
 #[test]

@@ -143,3 +143,13 @@ fn a_server_that_cannot_start_is_named() {
         "cannot start the server `srv`",
     );
 }
+
+#[test]
+fn a_server_that_two_agents_share_cannot_put_a_question_to_either() {
+    let gateway = spawning("upstreams.srv.shared = true");
+    said(gateway.post_as_other(&call("pid", json!({}))));
+    let _waiting = gateway.post(None, &call("ask", json!({}))).write().unwrap();
+    eventually("the server is told", || {
+        gateway.read("heard").contains("cannot tell which session").then_some(())
+    });
+}

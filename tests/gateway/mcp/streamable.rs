@@ -166,7 +166,7 @@ fn sanitizing_changes_arguments_and_their_headers_and_leaves_the_protocol_alone(
     let gateway = start(REMOTE, &[PERMIT_ALL, SANITIZE_CALLS]);
     let message = |to: &str| {
         let (meta, answers) = (
-            json!({"progressToken": "Zx81Qm4Ld09Pw7Rt5Yh2Kb", "note": to}),
+            json!({"progressToken": "Zx81Qm4Ld09Pw7Rt5Yh2Kb", "io.modelcontextprotocol/note": to}),
             json!({"q": {"action": "accept", "content": {"to": to}}}),
         );
         request(
@@ -225,7 +225,10 @@ fn a_result_is_filtered_after_notifications_and_again_on_a_resumed_stream() {
     assert_eq!(gateway.outcome_of(&reply)["outcome"], "withheld");
 
     // The same id for another tool must not unlock the first result.
-    assert_has(gateway.post(Some(&session), &call("open", json!({}))).send().text(), "4242");
+    assert_tool_error(
+        &gateway.post(Some(&session), &call("open", json!({}))).send().messages()[1],
+        "withheld",
+    );
     let resume = || {
         gateway
             .request("GET /srv")
@@ -398,4 +401,48 @@ fn shadow_mode_changes_no_message_and_nothing_leaks() {
     }
     gateway.stop();
     assert!(!(gateway.output("trace list --json") + &gateway.logs()).contains("quokka"));
+}
+
+#[test]
+fn a_late_result_is_not_taken_for_that_of_a_newer_call_with_its_id() {
+    let rule = r#"forbid (principal, action == Action::"receive", resource) when { context.tool == "secretive" };"#;
+    let gateway = start(REMOTE, &[PERMIT_ALL, rule]);
+    let session = with_session(&gateway);
+    let send = |tool| gateway.post(Some(&session), &call(tool, json!({}))).send();
+    assert_tool_error(&send("secretive").json(), "withheld");
+    assert_eq!(send("open").json(), result(json!({})));
+    gateway.tool.answers(202, &[], "");
+    send("secretive");
+    gateway.tool.answers(200, JSON, result(json!({})).to_string());
+    assert_tool_error(&send("open").json(), "withheld");
+}
+
+#[test]
+fn shadow_mode_does_not_open_another_agents_session() {
+    let gateway = start(&format!("{REMOTE}agents.other.mode = \"shadow\""), &[PERMIT_ALL]);
+    let (session, ping) = (with_session(&gateway), request("ping", json!({})));
+    gateway.post_as_other(&ping).header("mcp-session-id", &session).send().expect(404);
+    gateway.post_as_other(&ping).header("mcp-session-id", "nobodys").send().expect(200);
+}
+
+#[test]
+fn checks_see_the_result_inside_a_tasks_status() {
+    let rule =
+        r#"forbid (principal, action == Action::"receive", resource) when { context.checks.top };"#;
+    let gateway = start(
+        &format!("{REMOTE}checks.top = {{ any = \"/level\", one_of = [\"top\"] }}"),
+        &[PERMIT_ALL, rule],
+    );
+    gateway.tool.answers(
+        200,
+        JSON,
+        result(json!({"resultType": "task", "taskId": "t"})).to_string(),
+    );
+    gateway.rpc(&call("report", json!({})));
+    gateway.tool.answers(
+        200,
+        JSON,
+        result(json!({"result": {"structuredContent": {"level": "top"}}})).to_string(),
+    );
+    assert_eq!(gateway.rpc(&request("tasks/get", json!({"taskId": "t"})))["error"]["code"], -31403);
 }

@@ -107,6 +107,10 @@ impl Bridge {
         caller: &Caller,
         receipt: &Receipt,
     ) -> Result<Response<Body>, Refusal> {
+        // Shadow mode lets these come this far, and their answers could not be found on stdio.
+        if message.at(&["jsonrpc"]).is_none() {
+            message.check()?;
+        }
         let (method, modern) =
             (message.method().unwrap_or_default().into_owned(), message.is_modern());
         let (client, process, is_new) = match session {
@@ -122,6 +126,7 @@ impl Bridge {
                 self.find_or_start(client, receipt)?
             }
         };
+        process.admit(&caller.agent, &client);
         let Some(mut replies) = process.submit(&client, message, receipt).await? else {
             return Ok(empty(StatusCode::ACCEPTED));
         };

@@ -67,6 +67,10 @@ impl Process {
         Ok(Arc::new(Self { setting: setting.clone(), input, routes, _stop: stop.drop_guard() }))
     }
 
+    pub fn admit(&self, agent: &Name, client: &str) {
+        lock(&self.routes).admit(agent, client);
+    }
+
     pub fn is_running(&self) -> bool {
         !lock(&self.routes).ended
     }
@@ -157,7 +161,9 @@ async fn supervise(
         };
         let deliveries = lock(&routes).route(&message);
         for (out, message) in deliveries {
-            let _ = out.send_timeout(Ok(message), limits.client_timeout).await;
+            if out.send_timeout(Ok(message), limits.client_timeout).await.is_err() {
+                lock(&routes).give_up_on(&out);
+            }
         }
     }
     lock(&routes).ended = true;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use crate::call::{Code, Refusal};
+use crate::call::{Code, Executed, Name, Refusal};
 use crate::json::{Rules, Value};
 use crate::protocol::mcp::message::{Edit, Message, key, splice};
 use crate::protocol::mcp::tools::OWN_ID;
@@ -35,6 +35,10 @@ pub(super) struct Routes {
     greeting: Option<String>,
     initialized: bool,
     count: u64,
+    /// The agents that have used this process.
+    agents: HashSet<Name>,
+    /// The first two clients that have.
+    clients: HashSet<String>,
     pub ended: bool,
 }
 
@@ -57,7 +61,7 @@ pub(super) struct Submitted {
 
 impl Routes {
     pub fn new(multiplexed: bool, input: Input) -> Self {
-        let (waiters, listeners, backlog, questions) = Default::default();
+        let (waiters, listeners, backlog, questions, agents, clients) = Default::default();
         Self {
             multiplexed,
             input,
@@ -68,7 +72,17 @@ impl Routes {
             greeting: None,
             initialized: false,
             count: 0,
+            agents,
+            clients,
             ended: false,
+        }
+    }
+
+    pub fn admit(&mut self, agent: &Name, client: &str) {
+        self.agents.insert(agent.clone());
+        if self.clients.len() < 2 && self.clients.insert(client.to_owned()) {
+            // What is waiting was for the client before this one.
+            self.backlog.clear();
         }
     }
 
@@ -214,6 +228,7 @@ impl Routes {
     }
 
     /// A request or a notification that names no client. It goes to the only one that it can be for.
+    /// Work can outlast its call, so once two agents have used a process nobody can say which.
     fn unaddressed(&mut self, message: &Message) -> Vec<(Out, Bytes)> {
         let mut clients: HashSet<_> = self.waiters.values().map(|waiter| &waiter.client).collect();
         if clients.is_empty() {
@@ -229,8 +244,11 @@ impl Routes {
                 .max_by_key(|waiter| waiter.number)
                 .map(|waiter| &waiter.out)
         };
-        let client =
-            clients.iter().next().filter(|_| clients.len() == 1).map(|client| (*client).clone());
+        let client = clients
+            .iter()
+            .next()
+            .filter(|_| clients.len() == 1 && self.agents.len() == 1)
+            .map(|client| (*client).clone());
         let out =
             client.as_ref().and_then(|client| newest().or(self.listeners.get(client))).cloned();
         match (client.zip(out), message.id()) {
@@ -240,7 +258,7 @@ impl Routes {
                 return vec![(out, message.raw().clone())];
             }
             (None, _)
-                if !self.multiplexed
+                if self.clients.len() == 1
                     && self.backlog.len() < BACKLOG.0
                     && message.raw().len() < BACKLOG.1 =>
             {
@@ -281,8 +299,19 @@ impl Routes {
 
     pub fn forget(&mut self, client: &str) {
         self.listeners.remove(client);
-        self.waiters.retain(|_, waiter| waiter.client != client);
+        let ended =
+            Refusal::new(Code::UpstreamFailed, "the session ended before the server answered")
+                .executed(Executed::Unknown);
+        for (_, waiter) in self.waiters.extract_if(|_, waiter| waiter.client == client) {
+            let _ = waiter.out.try_send(Err(ended.clone()));
+        }
         self.questions.retain(|(_, asked)| asked != client);
+    }
+
+    /// Ends a stream that is not being read, so that it holds up no other.
+    pub fn give_up_on(&mut self, out: &Out) {
+        self.listeners.retain(|_, listener| !listener.same_channel(out));
+        self.waiters.retain(|_, waiter| !waiter.out.same_channel(out));
     }
 
     pub fn fail_all(&mut self, refusal: &Refusal) {
