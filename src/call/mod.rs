@@ -15,7 +15,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use cost::Cost;
-pub use part::{Arguments, Edit, Escaping, Part, Place, Text, each_json_text};
+pub use part::{Arguments, Edit, Escaping, Part, Place, Text, each_json_text, splice};
 pub use refusal::{Code, Executed, Refusal};
 pub use shape::{Field, Shape, same_but_for_case};
 pub use verdict::{Decision, Observed, RuleError, Verdict};

@@ -158,19 +158,15 @@ impl Part {
     /// Applies edits that are in order and do not overlap, and reads the result afresh.
     pub fn splice(&self, edits: &[Edit]) -> Result<Self, Refusal> {
         let percent = matches!(self.syntax, Syntax::Form(..) | Syntax::Path(_));
-        let (mut out, mut copied) = (Vec::with_capacity(self.raw.len()), 0);
-        for Edit { span, text } in edits {
-            out.extend_from_slice(self.raw.get(copied..span.start).unwrap_or_default());
+        let edits = edits.iter().map(|Edit { span, text }| {
             let text: Cow<'_, str> = if percent {
                 utf8_percent_encode(text, NON_ALPHANUMERIC).into()
             } else {
                 text.into()
             };
-            out.extend_from_slice(text.as_bytes());
-            copied = span.end;
-        }
-        out.extend_from_slice(self.raw.get(copied..).unwrap_or_default());
-        let raw = Bytes::from(out);
+            (span.clone(), Bytes::from(text.into_owned()))
+        });
+        let raw = splice(&self.raw, edits);
         match &self.syntax {
             Syntax::Json(_, rules) => {
                 Self::json(raw, *rules).map(|part| Self { place: self.place, ..part })
@@ -241,4 +237,16 @@ fn utf8(raw: &Bytes) -> Result<ByteString, Refusal> {
     ByteString::try_from(raw.clone()).map_err(|error| {
         Refusal::new(Code::Malformed, format!("invalid UTF-8 at byte {}", error.valid_up_to()))
     })
+}
+
+/// Replaces spans that are in order and do not overlap. Every other byte is kept.
+pub fn splice(raw: &[u8], edits: impl IntoIterator<Item = (Range<usize>, Bytes)>) -> Bytes {
+    let (mut out, mut copied) = (Vec::with_capacity(raw.len()), 0);
+    for (span, bytes) in edits {
+        out.extend_from_slice(raw.get(copied..span.start).unwrap_or_default());
+        out.extend_from_slice(&bytes);
+        copied = span.end;
+    }
+    out.extend_from_slice(raw.get(copied..).unwrap_or_default());
+    out.into()
 }

@@ -80,10 +80,7 @@ impl Target for Passage<'_> {
             send.await
         }?;
 
-        let issued = response
-            .headers()
-            .get(mirror::SESSION)
-            .map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
+        let issued = mirror::session(response.headers());
 
         match (&session, &issued) {
             (None, Some(id)) if response.status().is_success() => {

@@ -126,14 +126,7 @@ impl Message {
 /// The edits must not overlap.
 pub(super) fn splice(raw: &Bytes, mut edits: Vec<Edit>) -> Bytes {
     edits.sort_by_key(|(span, _)| span.start);
-    let (mut out, mut copied) = (Vec::with_capacity(raw.len()), 0);
-    for (span, bytes) in edits {
-        out.extend_from_slice(raw.get(copied..span.start).unwrap_or_default());
-        out.extend_from_slice(&bytes);
-        copied = span.end;
-    }
-    out.extend_from_slice(raw.get(copied..).unwrap_or_default());
-    out.into()
+    crate::call::splice(raw, edits)
 }
 
 /// The edit that leaves only `kept` in an array, unless that is all of it.

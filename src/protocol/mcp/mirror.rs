@@ -16,6 +16,11 @@ pub const METHOD: HeaderName = HeaderName::from_static("mcp-method");
 pub const NAME: HeaderName = HeaderName::from_static("mcp-name");
 pub const PARAMETER: &str = "mcp-param-";
 
+/// The session that a request or a response names.
+pub(super) fn session(headers: &HeaderMap) -> Option<String> {
+    headers.get(SESSION).map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned())
+}
+
 /// The member of `params` that `Mcp-Name` repeats.
 pub fn named_by(method: &str) -> Option<&'static str> {
     match method {

@@ -259,3 +259,11 @@ fn empty(status: StatusCode) -> Response<Body> {
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+fn session_ended() -> Refusal {
+    Refusal::new(Code::UnknownSession, "the MCP session has ended; start a new one")
+}
+
+fn no_such_task() -> Refusal {
+    Refusal::new(Code::UnknownTask, "this agent has no such task")
+}

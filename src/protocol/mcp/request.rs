@@ -72,11 +72,7 @@ impl<'a> Passage<'a> {
             cost: None,
             mode: front.mode(&inbound.caller, server.mode),
         };
-        let session = inbound
-            .head
-            .headers
-            .get(mirror::SESSION)
-            .map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
+        let session = mirror::session(&inbound.head.headers);
         let (addressee, judged, spans) = Default::default();
         let mut passage = Self {
             front,
@@ -274,9 +270,7 @@ impl<'a> Passage<'a> {
             "tasks/get" | "tasks/result" | "tasks/cancel" | "tasks/update" => {
                 let id = message.text(&["params", "taskId"]).unwrap_or_default();
                 let tool = self.find_own("task", &id).await?;
-                let tool = tool.ok_or_else(|| {
-                    Refusal::new(Code::UnknownTask, "this agent has no such task")
-                })?;
+                let tool = tool.ok_or_else(super::no_such_task)?;
                 (tool, if method == "tasks/result" { Sort::ToolResult } else { Sort::Data })
             }
             _ => (self.subject.tool.clone(), Sort::Protocol),

@@ -237,8 +237,7 @@ impl Returns {
                     .claims
                     .find(self.server.claim("task", &exchange.subject().caller, &id))
                     .await?;
-                found
-                    .ok_or_else(|| Refusal::new(Code::UnknownTask, "this agent has no such task"))?
+                found.ok_or_else(super::no_such_task)?
             }
             (Some((_, asked)), _) if message.id().is_none() && asked.sort != Sort::Protocol => {
                 asked.tool.clone()

@@ -180,7 +180,7 @@ impl Server {
         call: &Message,
         pin: &Pin,
     ) -> Result<(), Refusal> {
-        let session = headers.get(mirror::SESSION).map(|id| String::from_utf8_lossy(id.as_bytes()));
+        let session = mirror::session(&headers);
         let view = self.watch.view(self.conversation_key(&subject.caller, session.as_deref()));
         let basis = self.watch.basis(&front.gateway.policies.load());
         if subject.mode == Mode::Enforce && !view.is_fresh(&basis) {
@@ -232,10 +232,7 @@ impl Server {
             let refused = |code, reason| Err(Refusal::new(code, reason));
             match response.status().as_u16() {
                 404 if headers.contains_key(mirror::SESSION) => {
-                    return refused(
-                        Code::UnknownSession,
-                        "the MCP session has ended; start a new one",
-                    );
+                    return Err(super::session_ended());
                 }
                 503 => {
                     return refused(

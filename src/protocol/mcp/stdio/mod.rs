@@ -19,7 +19,7 @@ use http_body_util::{BodyExt, StreamBody};
 use tokio_util::task::TaskTracker;
 
 use super::message::Message;
-use super::{empty, lock, mirror};
+use super::{empty, lock, mirror, session_ended};
 use crate::call::{Caller, Code, Executed, Name, Refusal};
 use crate::config::{Command, Http};
 use crate::gateway::Gateway;
@@ -71,10 +71,7 @@ impl Bridge {
         receipt: &Receipt,
     ) -> Result<Response<Body>, Refusal> {
         let (head, body) = request.into_parts();
-        let session = head
-            .headers
-            .get(mirror::SESSION)
-            .map(|id| String::from_utf8_lossy(id.as_bytes()).trim().to_owned());
+        let session = mirror::session(&head.headers).map(|id| id.trim().to_owned());
         match (head.method, session) {
             (Method::POST, session) => {
                 let limits = self.setting.limits;
@@ -91,10 +88,10 @@ impl Bridge {
                 .await
             }
             (Method::GET, Some(id)) => {
-                Ok(events(self.find(&id).ok_or_else(ended)?.listen(&id).map(Ok)))
+                Ok(events(self.find(&id).ok_or_else(session_ended)?.listen(&id).map(Ok)))
             }
             (Method::DELETE, Some(id)) => {
-                self.end(&id).then(|| empty(StatusCode::OK)).ok_or_else(ended)
+                self.end(&id).then(|| empty(StatusCode::OK)).ok_or_else(session_ended)
             }
             _ => Ok(empty(StatusCode::METHOD_NOT_ALLOWED)),
         }
@@ -114,7 +111,7 @@ impl Bridge {
         let (method, modern) =
             (message.method().unwrap_or_default().into_owned(), message.is_modern());
         let (client, process, is_new) = match session {
-            Some(id) => (id.clone(), self.find(&id).ok_or_else(ended)?, false),
+            Some(id) => (id.clone(), self.find(&id).ok_or_else(session_ended)?, false),
             None => {
                 let own =
                     format!(" {}\0{}", caller.agent, caller.session.as_deref().unwrap_or_default());
@@ -240,10 +237,6 @@ impl Table {
     fn end(&mut self, client: &str) -> bool {
         self.clients.remove(client).map(|(process, _)| process.forget(client)).is_some()
     }
-}
-
-fn ended() -> Refusal {
-    Refusal::new(Code::UnknownSession, "the MCP session has ended; start a new one")
 }
 
 fn events(messages: impl Stream<Item = Result<Bytes, Refusal>> + Send + 'static) -> Response<Body> {
