@@ -36,6 +36,11 @@ impl Time {
         Self(self.0.saturating_sub(micros))
     }
 
+    /// Zero if `earlier` is not.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_micros(self.0.saturating_sub(earlier.0).max(0).unsigned_abs())
+    }
+
     /// RFC 3339 with milliseconds, the finest that Cedar's `datetime` takes.
     pub fn to_millis_string(self) -> String {
         format!("{:.3}", self.timestamp())
@@ -102,6 +107,30 @@ pub fn parse_duration(text: &str) -> Result<Duration, NotADuration> {
     let signed = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours());
     let duration = signed.ok().and_then(|signed| Duration::try_from(signed).ok());
     duration.filter(|d| !d.is_zero() && *d < LONGEST).ok_or(NotADuration)
+}
+
+/// A duration as [`parse_duration`] reads it, in its two largest units and rounded up.
+pub fn spell(duration: Duration) -> String {
+    if duration < Duration::from_secs(1) {
+        return format!("{}ms", duration.as_micros().div_ceil(1000));
+    }
+    let seconds = whole_seconds(duration);
+    let (large, small, names) = match seconds {
+        ..60 => return format!("{seconds}s"),
+        60..3600 => (60, 1, ["m", "s"]),
+        3600..86_400 => (3600, 60, ["h", "m"]),
+        _ => (86_400, 3600, ["d", "h"]),
+    };
+    let rounded = seconds.next_multiple_of(small);
+    match (rounded / large, rounded % large / small) {
+        (count, 0) => format!("{count}{}", names[0]),
+        (count, rest) => format!("{count}{} {rest}{}", names[0], names[1]),
+    }
+}
+
+/// Rounded up.
+pub fn whole_seconds(duration: Duration) -> u64 {
+    duration.as_secs() + u64::from(duration.subsec_nanos() > 0)
 }
 
 #[cfg(test)]

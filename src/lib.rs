@@ -11,6 +11,7 @@
     clippy::unwrap_used
 )]
 
+mod approval;
 mod call;
 mod cli;
 mod clock;
@@ -21,9 +22,11 @@ mod handles;
 mod identity;
 mod json;
 mod keys;
+mod limits;
 mod memory;
 mod policy;
 mod protocol;
+mod recent;
 mod segment;
 mod server;
 mod session;

@@ -156,6 +156,10 @@ impl Problem {
         Self { message: message.into(), help: None, place: None, warning: false }
     }
 
+    pub fn at(self, source: &Source, span: Range<usize>) -> Self {
+        Self { help: self.help, ..source.error(span, self.message) }
+    }
+
     pub fn into_warning(self) -> Self {
         Self { warning: true, ..self }
     }
@@ -201,7 +205,7 @@ impl Problem {
         }
         // An excerpt must not print a credential that was put in the config by mistake.
         if let Ok(secret) = regex::Regex::new(
-            r#"(://[^/:@\s]*:|\b(?:token|password|secret|api_key)\s*=\s*["'])[^\s@"']+([@"'])"#,
+            r#"(://[^/:@\s]*:|\b\w*(?:token|password|secret|api_key)\s*=\s*["'])[^\s@"']+([@"'])"#,
         ) {
             out = secret.replace_all(&out, "${1}***${2}").into_owned();
         }

@@ -2,21 +2,41 @@
 
 use std::fmt;
 
-use serde::{Serialize, Serializer, ser::Error};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser::Error};
 use serde_json::value::RawValue;
 
 use crate::json::Scaled;
 
 /// An amount in billionths of the operator's currency.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cost(u64);
 
 const UNIT: u64 = 1_000_000_000;
 
 impl Cost {
+    pub const MAX: Self = Self(u64::MAX);
+
     /// Reads a number from 0 to about 18 billion that has at most nine places.
     pub fn parse(text: &str) -> Option<Self> {
         u64::try_from(Scaled::parse(text, 9)?.exact()?).ok().map(Self)
+    }
+
+    pub fn billionths(self) -> u128 {
+        self.0.into()
+    }
+
+    /// A sum stops at the largest cost, which no budget is above.
+    pub fn from_billionths(billionths: u128) -> Self {
+        u64::try_from(billionths).map_or(Self::MAX, Self)
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self(self.0.saturating_add(other.0))
+    }
+
+    /// The price of a quantity that is given in billionths too, rounded up.
+    pub fn times(self, quantity: u128) -> Self {
+        Self::from_billionths(self.billionths().saturating_mul(quantity).div_ceil(UNIT.into()))
     }
 
     /// For telemetry, which has no decimal type.
@@ -38,6 +58,13 @@ impl fmt::Display for Cost {
 impl Serialize for Cost {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         RawValue::from_string(self.to_string()).map_err(S::Error::custom)?.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Cost {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        Self::parse(Box::<RawValue>::deserialize(from)?.get())
+            .ok_or_else(|| de::Error::custom("expected a cost"))
     }
 }
 

@@ -1,11 +1,14 @@
 //! What an agent asks for and what it is told, whichever protocol carried it.
 
+mod caller;
 mod cost;
+mod digest;
 mod form;
 mod kind;
 mod multipart;
 mod part;
 mod refusal;
+mod select;
 mod shape;
 mod text;
 mod verdict;
@@ -16,11 +19,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use caller::{Caller, Credential, Grant, Spent};
 pub use cost::Cost;
+pub use digest::{Numbers, canonical};
 pub use kind::Kind;
 pub use multipart::Unread;
 pub use part::{Arguments, Part, Place, splice};
-pub use refusal::{Code, Executed, Refusal};
+pub use refusal::{ApprovalId, Code, Details, Executed, Refusal};
 pub use shape::{Field, Shape, same_but_for_case};
 pub use text::{Escaping, Pointer, Role, Step, Text, each_json_text, percent_encode};
 pub use verdict::{Decision, Observed, RuleError, Verdict};
@@ -29,6 +34,13 @@ use crate::clock::Time;
 
 /// A name from the config or the policies. It is never an agent's text, so it may be recorded.
 pub type Name = Arc<str>;
+
+/// Whether a name is safe in a URL, a Cedar literal, a header and a metric's label.
+pub fn is_name(name: &str) -> bool {
+    name.len() <= 128
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:".contains(c))
+}
 
 /// A mark that a session or a memory item carries, such as `untrusted`.
 pub type Label = Name;
@@ -50,22 +62,24 @@ pub struct Subject {
     pub action: Action,
     pub resource: Resource,
     pub tool: Tool,
-    pub cost: Option<Cost>,
     pub mode: Mode,
 }
 
-/// What the gateway knows of a caller, from credentials and from what it has seen.
-#[derive(Clone, Debug)]
-pub struct Caller {
-    pub agent: Name,
-    pub author: Author,
-    /// The session's name. `None` is the agent's standing session.
-    pub session: Option<String>,
-    pub labels: BTreeSet<Label>,
-    /// The agents that delegated this call.
-    pub chain: Vec<Name>,
-    /// The end user that the agent acts for.
-    pub user: Option<String>,
+impl Subject {
+    /// Whether `name` is this action, as limits, scopes and suspensions write it: `write`,
+    /// `pay.refund`, or `pay.*` for all of an upstream. On an open MCP upstream, `web.search` is
+    /// its tool `search`.
+    pub fn is(&self, name: &str) -> bool {
+        let tool = match &self.resource {
+            Resource::Upstream(upstream) => {
+                name.strip_prefix(&**upstream).and_then(|rest| rest.strip_prefix('.'))
+            }
+            Resource::Memory(_) => None,
+        };
+        let is_tool = matches!(self.action, Action::Tool(_));
+        name == self.action.name()
+            || tool.is_some_and(|tool| tool == "*" || (is_tool && tool == &*self.tool.judged))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -208,9 +222,10 @@ pub struct Provenance {
     pub content_hash: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Author {
+    #[default]
     Model,
     System,
     Human,

@@ -11,7 +11,7 @@ const MAX_SECTIONS: usize = 10_000;
 
 #[derive(Clone, Debug)]
 pub(super) struct Multipart {
-    boundary: String,
+    pub boundary: String,
     sections: Vec<Section>,
     /// What stands before the first boundary and after the last.
     margins: [Range<usize>; 2],

@@ -112,6 +112,10 @@ impl Part {
         matches!(self.syntax, Syntax::Form(..))
     }
 
+    pub(super) fn boundary(&self) -> Option<&str> {
+        if let Syntax::Multipart(found) = &self.syntax { Some(&found.boundary) } else { None }
+    }
+
     pub fn arguments(&self) -> Option<Arguments<'_>> {
         let (tree, untyped) = match &self.syntax {
             _ if self.place == Place::Envelope => return None,

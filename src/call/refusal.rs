@@ -1,5 +1,8 @@
 //! Why a call did not go through.
 
+use std::fmt;
+use std::str::FromStr;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Decision, Name, Verdict};
@@ -15,11 +18,80 @@ pub struct Refusal {
     pub reason: String,
     pub policy_ids: Vec<Name>,
     pub executed: Executed,
+    pub details: Option<Box<Details>>,
+}
+
+/// What some refusals add, under these names.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Details {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approval_id: Option<ApprovalId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<Name>,
+    /// In seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry_after: Option<u64>,
+    /// The record of the call that this one repeats.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_record: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_status: Option<u16>,
+}
+
+/// Names an approval. It is random, and no secret: only its own agent can use it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct ApprovalId(pub u64);
+
+impl fmt::Display for ApprovalId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "apr_{:016x}", self.0)
+    }
+}
+
+impl FromStr for ApprovalId {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim().to_ascii_lowercase();
+        let digits = text.strip_prefix("apr_").filter(|digits| digits.len() == 16);
+        (digits.and_then(|digits| u64::from_str_radix(digits, 16).ok()).map(Self))
+            .ok_or("an approval's id is `apr_` and 16 hex digits")
+    }
+}
+
+impl From<ApprovalId> for String {
+    fn from(id: ApprovalId) -> Self {
+        id.to_string()
+    }
+}
+
+impl TryFrom<String> for ApprovalId {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
 }
 
 impl Refusal {
     pub fn new(code: Code, reason: impl Into<String>) -> Self {
-        Self { code, reason: reason.into(), policy_ids: Vec::new(), executed: Executed::No }
+        let (policy_ids, details) = Default::default();
+        Self { code, reason: reason.into(), policy_ids, executed: Executed::No, details }
+    }
+
+    pub fn with(self, details: Details) -> Self {
+        Self { details: Some(details.into()), ..self }
+    }
+
+    /// Adds the details to a JSON object.
+    pub fn detail(&self, mut object: serde_json::Value) -> serde_json::Value {
+        if let (Some(object), Ok(serde_json::Value::Object(details))) =
+            (object.as_object_mut(), serde_json::to_value(&self.details))
+        {
+            object.extend(details);
+        }
+        object
     }
 
     pub fn executed(self, executed: Executed) -> Self {
@@ -61,7 +133,21 @@ pub enum Executed {
 pub enum Code {
     Permitted,
     Sanitized,
+    Approved,
+    Repeated,
     ApprovalNeeded,
+    ApprovalDenied,
+    ApprovalUsed,
+    ApprovalExpired,
+    UnknownApproval,
+    CannotHold,
+    TooManyApprovals,
+    LimitExceeded,
+    Duplicate,
+    InProgress,
+    Suspended,
+    OutOfScope,
+    ChainTooDeep,
     Forbidden,
     NotPermitted,
     PolicyError,
@@ -91,6 +177,7 @@ pub enum Code {
     UpstreamFailed,
     UpstreamTimeout,
     Overloaded,
+    IssuerUnavailable,
     TraceUnavailable,
     StoreUnavailable,
 }

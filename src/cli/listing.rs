@@ -6,7 +6,8 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::Value;
 
-use super::{ConfigFile, Failure};
+use super::Failure;
+use super::admin::{Reach, printable};
 use crate::call::Decision;
 use crate::clock::{Time, parse_duration};
 use crate::trace::{Fault, Stored, Summary};
@@ -15,8 +16,6 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    #[command(flatten)]
-    pub config: ConfigFile,
     /// Only this agent's decisions
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
@@ -38,6 +37,8 @@ pub(super) struct Arguments {
     /// Print each record as it is stored, one JSON object a line
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    pub reach: Reach,
 }
 
 fn decisions() -> impl TypedValueParser<Value = Decision> {
@@ -49,7 +50,7 @@ fn decisions() -> impl TypedValueParser<Value = Decision> {
     })
 }
 
-fn moment(text: &str) -> Result<Time, &'static str> {
+pub(super) fn moment(text: &str) -> Result<Time, &'static str> {
     (text.trim().parse().ok().or_else(|| Some(Time::now().before(parse_duration(text).ok()?))))
         .ok_or("expected a date such as 2026-01-31, a time such as 2026-01-31T09:00:00Z, or an age such as 15m")
 }
@@ -62,28 +63,7 @@ pub(super) fn run(
     let (mut walk, mut shown) = (stored.walk()?, false);
     loop {
         while walk.advance()? {
-            for record in walk.records() {
-                let unreadable = |error: serde_json::Error| Fault::Record {
-                    seq: record.seq,
-                    cause: error.to_string(),
-                };
-                let summary: Summary = serde_json::from_slice(record.bytes).map_err(unreadable)?;
-                // A continuation goes wherever its record goes.
-                shown = if summary.kind == "continuation" {
-                    shown
-                } else {
-                    arguments.selects(&summary)
-                };
-                match (shown, arguments.json) {
-                    (false, _) => {}
-                    (true, true) => out.write_all(&[record.bytes, b"\n"].concat())?,
-                    (true, false) => writeln!(
-                        out,
-                        "{}",
-                        line(&serde_json::from_slice(record.bytes).map_err(unreadable)?)
-                    )?,
-                }
-            }
+            walk.records().try_for_each(|record| arguments.print(record.bytes, &mut shown, out))?;
         }
         if !arguments.follow {
             return Ok(());
@@ -93,7 +73,36 @@ pub(super) fn run(
     }
 }
 
+pub(super) fn remote(arguments: &Arguments, out: &mut dyn Write) -> Result<(), Failure> {
+    let (path, mut rest, mut shown) =
+        (format!("/v1/trace/records?follow={}", arguments.follow), Vec::new(), false);
+    arguments.reach.connect()?.stream(http::Method::GET, &path, &Value::Null, &mut |piece| {
+        rest.extend(piece);
+        let whole: Vec<_> =
+            rest.drain(..memchr::memrchr(b'\n', &rest).map_or(0, |end| end + 1)).collect();
+        let mut lines = whole.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+        lines.try_for_each(|line| arguments.print(line, &mut shown, out))?;
+        Ok(out.flush()?)
+    })
+}
+
 impl Arguments {
+    /// `shown` is whether the record before was.
+    fn print(&self, record: &[u8], shown: &mut bool, out: &mut dyn Write) -> Result<(), Failure> {
+        let unreadable =
+            |error: serde_json::Error| Fault::Other(format!("a record cannot be read: {error}"));
+        let summary: Summary = serde_json::from_slice(record).map_err(unreadable)?;
+        // A continuation goes wherever its record goes.
+        *shown = if summary.kind == "continuation" { *shown } else { self.selects(&summary) };
+        Ok(match (*shown, self.json) {
+            (false, _) => Ok(()),
+            (true, true) => out.write_all(&[record, b"\n"].concat()),
+            (true, false) => {
+                writeln!(out, "{}", line(&serde_json::from_slice(record).map_err(unreadable)?))
+            }
+        }?)
+    }
+
     fn selects(&self, record: &Summary) -> bool {
         let is = |wanted: &Option<String>, found: &Option<String>| {
             wanted.as_deref().is_none_or(|wanted| found.as_deref() == Some(wanted.trim()))
@@ -130,7 +139,7 @@ fn line(record: &Value) -> String {
             } else {
                 "/none"
             };
-            let mut details = fields(&["/agent_id", "/action", tool, "/reason"]);
+            let mut details = fields(&["/agent_id", "/action", tool, "/reason", "/approval_id"]);
             if record.get("shadow").is_some() {
                 details += &format!(
                     "  (shadow policies {} would give {})",
@@ -144,6 +153,29 @@ fn line(record: &Value) -> String {
             "  outcome".into(),
             format!("of {}: {}", field("/call"), fields(&["/outcome", "/status", "/reason"])),
         ),
+        "operator" => {
+            let object =
+                ["/agent_id", "/session", "/tool", "/approval_id", "/token_id", "/comment"];
+            let refused =
+                record.get("refused").map(|_| format!("  (refused: {})", field("/refused")));
+            (
+                field("/action"),
+                format!(
+                    "by {}  {}{}",
+                    field("/operator"),
+                    fields(&object),
+                    refused.unwrap_or_default()
+                ),
+            )
+        }
+        "summary" => (
+            field("/decision"),
+            format!(
+                "{} more times  {}",
+                field("/count"),
+                fields(&["/agent_id", "/action", "/reason"])
+            ),
+        ),
         "event" => (
             field("/event"),
             fields(&[
@@ -154,11 +186,14 @@ fn line(record: &Value) -> String {
                 "/tool",
                 "/change",
                 "/fault",
+                "/approval_id",
+                "/channel",
+                "/status",
             ]),
         ),
         other => (other.into(), fields(&["/continues"])),
     };
     let time: String = field("/time").chars().take(19).collect();
     let line = format!("{:>6}  {time}Z  {label:<16} {details}", field("/seq"));
-    line.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
+    printable(&line)
 }

@@ -1,5 +1,8 @@
 //! The commands: their arguments, their printing and their exit codes.
 
+mod admin;
+mod approvals;
+mod control;
 mod demo;
 mod import;
 mod init;
@@ -9,6 +12,7 @@ mod policy;
 mod pull;
 mod scan;
 mod serve;
+mod token;
 mod trace;
 
 use std::io::{self, Write};
@@ -51,6 +55,24 @@ enum Command {
     /// Read, verify and export the signed record
     #[command(subcommand)]
     Trace(trace::Command),
+    /// See and decide the calls that wait for a person
+    #[command(subcommand)]
+    Approvals(approvals::Command),
+    /// Show what is used of each limit
+    Budget(control::Listing),
+    /// Stop an agent, a session or a tool at once, until it is resumed
+    Suspend(control::Suspend),
+    /// Let what was suspended go on
+    Resume(control::Switch),
+    /// Issue and revoke short-lived tokens for agents
+    #[command(subcommand)]
+    Token(token::Command),
+    /// Show or reset what a session has been exposed to
+    #[command(subcommand)]
+    Session(control::Session),
+    /// Let gateways trust each other's call chains
+    #[command(subcommand)]
+    Chain(control::Chain),
 }
 
 #[derive(Args)]
@@ -108,6 +130,13 @@ pub fn run() -> ExitCode {
         Command::Scan(arguments) => scan::run(&arguments, out),
         Command::Policy(command) => policy::run(&command, out),
         Command::Trace(command) => trace::run(&command, out),
+        Command::Approvals(command) => approvals::run(&command, out),
+        Command::Budget(listing) => control::budget(&listing, out),
+        Command::Suspend(arguments) => control::suspend(&arguments, out),
+        Command::Resume(switch) => control::resume(&switch, out),
+        Command::Token(command) => token::run(&command, out),
+        Command::Session(command) => control::session(&command, out),
+        Command::Chain(command) => control::chain(&command, out),
     };
     let flushed = out.flush().map_err(Failure::from);
     let (problems, code) = match result.and(flushed) {
@@ -124,6 +153,10 @@ pub fn run() -> ExitCode {
     };
     report(&problems);
     ExitCode::from(code)
+}
+
+fn usage(message: impl ToString) -> Failure {
+    Failure::Usage(Problem::error(message.to_string()))
 }
 
 fn report(problems: &[Problem]) {

@@ -11,7 +11,8 @@ use super::mcp::Client;
 use super::{ConfigFile, Failure, count, report};
 use crate::call::{Mode, Name};
 use crate::config::{
-    Agent, Config, Definitions, Endpoint, LOCK_FILE, Lock, Protocol, Sessions, is_tool_name,
+    Agent, Config, Definitions, Endpoint, LOCK_FILE, Lock, Protocol, Remote, Sessions, TokenSource,
+    is_tool_name,
 };
 use crate::policy::PolicySet;
 use crate::protocol::mcp::VERSION_KEY;
@@ -108,16 +109,8 @@ pub(super) fn definitions(config: &Config, name: &Name) -> Result<Definitions, P
     (own.http, own.default_agent) = (config.http, Some("operator".into()));
     own.listen.set_port(0);
     own.admin_listen.set_port(0);
-    own.agents.insert(
-        "operator".into(),
-        Agent {
-            asserts_user: false,
-            token: None,
-            groups: Default::default(),
-            sessions: Sessions::Standing,
-            mode: None,
-        },
-    );
+    own.agents
+        .insert("operator".into(), Agent { sessions: Sessions::Standing, ..Agent::default() });
     own.upstreams.extend(
         config
             .upstreams
@@ -127,6 +120,15 @@ pub(super) fn definitions(config: &Config, name: &Name) -> Result<Definitions, P
     for upstream in own.upstreams.values_mut() {
         // In shadow mode the list comes back as the server gave it.
         upstream.mode = Some(Mode::Shadow);
+        // A peer knows no agent of this name, so the upstream's own token has to do.
+        upstream.callee = None;
+        if let Endpoint::Remote(Remote { credential: Some(credential), .. }) = &upstream.endpoint
+            && matches!(&credential.source, TokenSource::OAuth(oauth) if oauth.refresh_token.is_some())
+        {
+            let hint =
+                "pull with a copy of the config that gives it an access token in `token_env`";
+            return Err(failed(&"this would use up the gateway's refresh token").help(hint));
+        }
         if let Endpoint::Command(command) = &mut upstream.endpoint {
             command.heard = true;
         }

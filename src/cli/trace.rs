@@ -1,9 +1,11 @@
-//! `aegis trace`. These only read, so they work the same whether or not a gateway runs.
+//! `aegis trace`. These only read the data folder, so they work the same whether or not a gateway
+//! runs. With `--server`, some ask a gateway elsewhere.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::{ConfigFile, Failure, count, listing};
+use super::admin::Reach;
+use super::{ConfigFile, Failure, count, listing, usage};
 use crate::keys::{Keys, Layout};
 use crate::source::{Problem, read_text};
 use crate::trace::{self, Checkpoint, Proof, Stored, Verifier};
@@ -15,19 +17,19 @@ pub(super) enum Command {
     /// Check every record and signature, an export, or a proof
     Verify(Verify),
     /// Print the public key that checks this trace, as a C2SP verifier key
-    Key(ConfigFile),
+    Key(Reach),
     /// Print the newest signed checkpoint, to keep somewhere else
-    Checkpoint(ConfigFile),
+    Checkpoint(Reach),
     /// Print the proof that a record is in the trace
     Prove {
         /// The record: SEQ or ORIGIN:SEQ
         #[arg(value_name = "SEQ", required_unless_present = "checkpoint")]
         record: Option<String>,
         /// Prove instead that the trace extends this earlier checkpoint
-        #[arg(long, value_name = "FILE", conflicts_with = "record")]
+        #[arg(long, value_name = "FILE", conflicts_with_all = ["record", "server"])]
         checkpoint: Option<PathBuf>,
         #[command(flatten)]
-        config: ConfigFile,
+        reach: Reach,
     },
     /// Write the trace to a new folder as C2SP tlog-tiles
     Export {
@@ -61,16 +63,37 @@ pub(super) struct Verify {
 
 pub(super) fn run(command: &Command, out: &mut dyn Write) -> Result<(), Failure> {
     match command {
-        Command::List(arguments) => listing::run(arguments, &open(&arguments.config)?.0, out)?,
+        Command::List(arguments) if arguments.reach.server.is_some() => {
+            listing::remote(arguments, out)?
+        }
+        Command::List(arguments) => {
+            listing::run(arguments, &open(&arguments.reach.config)?.0, out)?
+        }
+        Command::Key(reach @ Reach { server: Some(_), .. }) => {
+            out.write_all(&reach.connect()?.get("/v1/trace/key")?)?
+        }
+        Command::Checkpoint(reach @ Reach { server: Some(_), .. }) => {
+            out.write_all(&reach.connect()?.get("/v1/trace/checkpoint")?)?;
+        }
+        Command::Prove {
+            record: Some(record),
+            reach: reach @ Reach { server: Some(_), .. },
+            ..
+        } => {
+            let admin = reach.connect()?;
+            let key = String::from_utf8_lossy(&admin.get("/v1/trace/key")?).into_owned();
+            let seq = seq(record, key.split('+').next().unwrap_or_default())?;
+            out.write_all(&admin.get(&format!("/v1/trace/proof/{seq}"))?)?;
+        }
         Command::Verify(arguments) => writeln!(out, "ok: {}", arguments.run()?)?,
-        Command::Key(config) => writeln!(out, "{}", open_with_key(config)?.1)?,
-        Command::Checkpoint(config) => {
+        Command::Key(Reach { config, .. }) => writeln!(out, "{}", open_with_key(config)?.1)?,
+        Command::Checkpoint(Reach { config, .. }) => {
             let (stored, verifier) = open_with_key(config)?;
             let mut walk = stored.walk_newest()?;
             while walk.advance()? {}
             write!(out, "{}", walk.publish(&verifier)?)?;
         }
-        Command::Prove { record, checkpoint, config } => {
+        Command::Prove { record, checkpoint, reach: Reach { config, .. } } => {
             let (stored, verifier) = open_with_key(config)?;
             let proof = match checkpoint {
                 Some(file) => {
@@ -214,8 +237,4 @@ fn seq(id: &str, origin: &str) -> Result<u64, Failure> {
 
 fn read(file: &Path) -> Result<String, Failure> {
     read_text(file).map_err(|error| usage(format!("cannot read {}: {error}", file.display())))
-}
-
-fn usage(message: impl ToString) -> Failure {
-    Failure::Usage(Problem::error(message.to_string()))
 }

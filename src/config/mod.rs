@@ -2,12 +2,19 @@
 //!
 //! Secrets are not read here, so that offline commands work where the secrets are absent.
 
+mod approvals;
 mod check;
 mod command;
 mod dlp;
+mod identity;
+mod issuer;
 mod json_schema;
+mod limit;
 mod lock;
+mod oauth;
+mod once;
 mod openapi;
+mod price;
 mod route;
 mod schema;
 mod secret;
@@ -23,16 +30,25 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use toml::Spanned;
 
+pub use approvals::{Approvals, Slack, Webhook};
 pub use check::{Check, Literal, PLACES, Quantifier, Test, normal_path};
 pub use command::Command;
 pub use dlp::{Dlp, FieldRule, Handles, Replacement, Scope};
+pub use identity::{Agent, FIRST_OPERATOR, Operator, Peer, PeerKeys, Role, Sessions};
+pub use issuer::{Holders, Issuer, Jwks};
+pub use limit::{By, Limit};
 pub use lock::{Definitions, LOCK_FILE, Lock, Pin};
+pub use oauth::{ClientAuth, OAuth};
+pub use once::Sameness;
+pub use price::Price;
 pub use route::{Route, Segment};
 pub use schema::Constraints;
 pub use secret::Secret;
-pub use settings::{Http, Log, LogLevel, Mcp, OtlpProtocol, Telemetry, Tls, Trace};
+pub use settings::{
+    Http, Log, LogLevel, Mcp, OtlpProtocol, SessionSettings, Telemetry, Tls, Trace,
+};
 pub use tool::{ToolConfig, is_tool_name};
-pub use upstream::{Credential, Endpoint, Protocol, Remote, Scheme, Upstream};
+pub use upstream::{Callee, Credential, Endpoint, Protocol, Remote, Scheme, TokenSource, Upstream};
 
 use crate::call::{Mode, Name};
 use crate::source::{Problem, Source};
@@ -49,7 +65,13 @@ pub struct Config {
     pub mode: Mode,
     pub default_agent: Option<Name>,
     pub agents: BTreeMap<Name, Agent>,
+    pub operators: BTreeMap<Name, Operator>,
+    pub issuers: BTreeMap<Name, Issuer>,
+    pub peers: BTreeMap<Name, Peer>,
     pub upstreams: BTreeMap<Name, Upstream>,
+    pub limits: Vec<Limit>,
+    pub approvals: Approvals,
+    pub sessions: SessionSettings,
     pub memory: BTreeMap<Name, Namespace>,
     pub checks: BTreeMap<Name, Check>,
     pub dlp: Dlp,
@@ -62,26 +84,6 @@ pub struct Config {
     pub log: Log,
     pub mcp: Mcp,
     pub warnings: Vec<Problem>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Agent {
-    pub token: Option<Secret>,
-    pub groups: BTreeSet<Name>,
-    pub sessions: Sessions,
-    /// It is trusted to name the end user that it acts for.
-    pub asserts_user: bool,
-    pub mode: Option<Mode>,
-}
-
-/// Who names an agent's sessions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Sessions {
-    #[default]
-    Named,
-    Token,
-    Standing,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -111,40 +113,40 @@ impl Config {
     pub fn parse(source: &Source, folder: &Path) -> Result<Self, Problem> {
         let file: File = toml::from_str(source.text()).map_err(|error| explain(source, &error))?;
         let origin = Origin { source, folder };
-        let agents = origin.table(file.agents, |_, agent: AgentFile| {
-            Ok(Agent {
-                token: origin.secret(agent.token_file, agent.token_env)?,
-                groups: agent.groups.into_iter().map(|group| group.0).collect(),
-                sessions: agent.sessions,
-                asserts_user: agent.asserts_user,
-                mode: agent.mode,
-            })
-        })?;
-        if let Some(name) = &file.default_agent
-            && !agents.contains_key(&name.get_ref().0)
-        {
-            let problem = source.error(name.span(), "`default_agent` is not one of `[agents]`");
-            return Err(problem.suggest(&name.get_ref().0, agents.keys().map(|name| &**name)));
+        if let Some(file) = file.admin_tls.as_ref().and_then(|tls| tls.client_ca_file.as_ref()) {
+            return Err(source.error(file.span(), "client certificates are for agents, in [tls]"));
         }
-        if file.handles.scope == Scope::User && !agents.values().any(|agent| agent.asserts_user) {
-            let problem = Problem::error("`handles.scope` is \"user\", and no agent can name one");
-            return Err(
-                problem.help("set `asserts_user = true` on the agents that send `Aegis-User`")
-            );
+        let certificates = file.tls.as_ref().and_then(|tls| tls.client_ca_file.as_ref());
+        let mut spiffe_ids = certificates.map(|_| BTreeSet::new());
+        let agents =
+            origin.table(file.agents, |_, file| file.compile(&origin, spiffe_ids.as_mut()))?;
+        if let Some(file) = certificates.filter(|_| spiffe_ids.is_some_and(|ids| ids.is_empty())) {
+            return Err(source.error(file.span(), "no agent has a `spiffe_id`, so this has no use"));
         }
+        let operators = origin.table(file.operators, |name, file| file.compile(name, &origin))?;
+        let taken = &mut BTreeSet::new();
         let mut warnings = Vec::new();
         let loopback = |port| SocketAddr::from(([127, 0, 0, 1], port));
-        let config = Self {
+        let mut config = Self {
             listen: file.listen.map_or(loopback(7070), |address| address.0),
             admin_listen: file.admin_listen.map_or(loopback(7071), |address| address.0),
             data_dir: origin.path(file.data_dir.as_deref().unwrap_or("data")),
             policies: origin.path(file.policies.as_deref().unwrap_or("policies")),
             policies_named: file.policies.is_some(),
             mode: file.mode,
-            default_agent: file.default_agent.map(|name| name.into_inner().0),
+            default_agent: (file.default_agent.map(|name| origin.known(&name, &agents, "agents")))
+                .transpose()?,
+            issuers: origin
+                .table(file.issuers, |name, file| file.compile(name, &agents, taken, &origin))?,
+            peers: origin.table(file.peers, |name, file| file.compile(name, &agents, &origin))?,
+            upstreams: origin.table(file.upstreams, |name, file| {
+                file.compile(name, &origin, &agents, &mut warnings)
+            })?,
+            limits: Vec::new(),
+            approvals: file.approvals.compile(&operators, &origin)?,
+            sessions: file.sessions,
             agents,
-            upstreams: origin
-                .table(file.upstreams, |name, file| file.compile(name, &origin, &mut warnings))?,
+            operators,
             memory: origin.table(file.memory, |_, namespace| Ok(namespace))?,
             checks: origin.table(file.checks, |name, file| file.compile(name, source))?,
             dlp: Dlp::default(),
@@ -158,11 +160,58 @@ impl Config {
             mcp: file.mcp,
             warnings,
         };
+        for limit in file.limits {
+            config.limits.push(limit.compile(&config, &origin)?);
+        }
+        config.warnings.extend(config.doubts().map(Problem::into_warning).collect::<Vec<_>>());
         Ok(Self { dlp: file.dlp.compile(&config, &origin)?, ..config })
     }
 
+    /// What is likely a mistake, and may not be.
+    fn doubts(&self) -> impl Iterator<Item = Problem> {
+        let by_user = self.handles.scope == Scope::User
+            || self.limits.iter().any(|limit| limit.by.contains(&By::User));
+        let no_users = (by_user && !self.names_users()).then(|| {
+            Problem::error("handles or limits go by the end user, and only `aegis token issue --user` can name one")
+                .help("set `asserts_user = true` on the agents that send `Aegis-User`, or an issuer's `user_claim`")
+        });
+        let in_the_clear = self.issuers.iter().filter(|(_, issuer)| {
+            matches!(&issuer.jwks, Jwks::Url { url, .. } if url.scheme() == "http"
+                && !matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")))
+        });
+        no_users.into_iter().chain(in_the_clear.map(|(name, _)| {
+            Problem::error(format!("the keys of `{name}` come over plain HTTP, so whoever is on the way can forge its tokens"))
+        }))
+    }
+
+    /// Whether anything but an issued token can name an end user.
+    pub fn names_users(&self) -> bool {
+        let has_claim =
+            |issuer: &Issuer| matches!(issuer.holders, Holders::Agents { user_claim: Some(_), .. });
+        self.agents.values().any(|agent| agent.asserts_user)
+            || self.issuers.values().any(has_claim)
+            || !self.peers.is_empty()
+    }
+
+    /// Those that an agent can be in.
     pub fn groups(&self) -> BTreeSet<&str> {
-        self.agents.values().flat_map(|agent| &agent.groups).map(|group| &**group).collect()
+        let own = self.agents.values().flat_map(|agent| &agent.groups);
+        own.chain(self.claimed_groups(false)).map(|group| &**group).collect()
+    }
+
+    /// Those that an operator can be in.
+    pub fn approval_groups(&self) -> BTreeSet<&str> {
+        let own = self.operators.values().flat_map(|operator| &operator.groups);
+        own.chain(self.claimed_groups(true)).map(|group| &**group).collect()
+    }
+
+    fn claimed_groups(&self, of_operators: bool) -> impl Iterator<Item = &Name> {
+        let issuers = self.issuers.values();
+        issuers
+            .filter(move |issuer| {
+                matches!(issuer.holders, Holders::Operators { .. }) == of_operators
+            })
+            .flat_map(|issuer| issuer.groups.values())
     }
 }
 
@@ -179,7 +228,19 @@ struct File {
     mode: Mode,
     default_agent: Option<Spanned<Identifier>>,
     #[serde(default)]
-    agents: Table<AgentFile>,
+    agents: Table<identity::AgentFile>,
+    #[serde(default)]
+    operators: Table<identity::OperatorFile>,
+    #[serde(default)]
+    issuers: Table<issuer::IssuerFile>,
+    #[serde(default)]
+    peers: Table<identity::PeerFile>,
+    #[serde(default)]
+    limits: Vec<limit::LimitFile>,
+    #[serde(default)]
+    approvals: approvals::ApprovalsFile,
+    #[serde(default)]
+    sessions: SessionSettings,
     #[serde(default)]
     upstreams: Table<upstream::UpstreamFile>,
     #[serde(default)]
@@ -203,20 +264,6 @@ struct File {
     mcp: Mcp,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct AgentFile {
-    token_file: Option<String>,
-    token_env: Option<Spanned<String>>,
-    #[serde(default)]
-    groups: Vec<Identifier>,
-    #[serde(default)]
-    sessions: Sessions,
-    #[serde(default)]
-    asserts_user: bool,
-    mode: Option<Mode>,
-}
-
 /// Where the config came from, for its errors and its relative paths.
 struct Origin<'a> {
     source: &'a Source,
@@ -228,18 +275,60 @@ impl Origin<'_> {
         self.folder.join(given.trim())
     }
 
+    /// The secret that the keys `NAME_file` and `NAME_env` give.
     fn secret(
         &self,
+        name: &str,
         file: Option<String>,
         env: Option<Spanned<String>>,
     ) -> Result<Option<Secret>, Problem> {
         match (file, env) {
-            (Some(_), Some(env)) => {
-                Err(self.source.error(env.span(), "give `token_file` or `token_env`, not both"))
-            }
+            (Some(_), Some(env)) => Err(self
+                .source
+                .error(env.span(), format!("give `{name}_file` or `{name}_env`, not both"))),
             (Some(file), None) => Ok(Some(Secret::File(self.path(&file)))),
             (None, env) => Ok(env.map(|env| Secret::Env(env.get_ref().trim().to_owned()))),
         }
+    }
+
+    fn required_secret(
+        &self,
+        name: &str,
+        file: Option<String>,
+        env: Option<Spanned<String>>,
+        section: std::ops::Range<usize>,
+    ) -> Result<Secret, Problem> {
+        let missing =
+            || self.source.error(section, format!("this needs `{name}_file` or `{name}_env`"));
+        self.secret(name, file, env)?.ok_or_else(missing)
+    }
+
+    fn ca_file(
+        &self,
+        given: Option<Spanned<String>>,
+        url: &url::Url,
+    ) -> Result<Option<PathBuf>, Problem> {
+        match given {
+            Some(file) if url.scheme() != "https" => {
+                Err(self.source.error(file.span(), "`ca_file` needs an https:// URL"))
+            }
+            _ => Ok(given.map(|file| self.path(file.get_ref()))),
+        }
+    }
+
+    /// A name that must be one of another section's.
+    fn known<T>(
+        &self,
+        given: &Spanned<Identifier>,
+        all: &BTreeMap<Name, T>,
+        section: &str,
+    ) -> Result<Name, Problem> {
+        let name = &given.get_ref().0;
+        all.contains_key(name).then(|| name.clone()).ok_or_else(|| {
+            let problem =
+                self.source.error(given.span(), format!("`{name}` is not one of `[{section}]`"));
+            problem.suggest(name, all.keys().map(|name| &**name))
+        })
     }
 
     fn table<F, T>(

@@ -29,7 +29,7 @@ impl Secret {
             Self::Env(name) => (
                 // Someone may have put the token itself here.
                 if name.len() >= 20 && name.contains(char::is_lowercase) {
-                    "the variable that `token_env` names".into()
+                    "the variable that a key such as `token_env` names".into()
                 } else {
                     format!("the environment variable {name}")
                 },

@@ -1,5 +1,6 @@
-//! The sections that tune the process and decide nothing.
+//! The small sections, which set limits and tune the process.
 
+use std::num::NonZeroU8;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -63,10 +64,28 @@ pub struct Mcp {
     pub allowed_origins: Vec<String>,
 }
 
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct SessionSettings {
+    /// How long an idle session keeps its labels and its chain.
+    #[serde(deserialize_with = "duration")]
+    pub retention: Duration,
+    pub max_chain_depth: NonZeroU8,
+}
+
+impl Default for SessionSettings {
+    fn default() -> Self {
+        let retention = Duration::from_secs(30 * 24 * 3600);
+        Self { retention, max_chain_depth: NonZeroU8::MIN.saturating_add(4) }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Tls {
     pub cert_file: PathBuf,
     pub key_file: PathBuf,
+    /// The authorities of client certificates, if those are asked for.
+    pub client_ca_file: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -74,11 +93,16 @@ pub struct Tls {
 pub(super) struct TlsFile {
     cert_file: String,
     key_file: String,
+    pub client_ca_file: Option<Spanned<String>>,
 }
 
 impl TlsFile {
     pub fn resolve(self, origin: &Origin<'_>) -> Tls {
-        Tls { cert_file: origin.path(&self.cert_file), key_file: origin.path(&self.key_file) }
+        Tls {
+            cert_file: origin.path(&self.cert_file),
+            key_file: origin.path(&self.key_file),
+            client_ca_file: self.client_ca_file.map(|file| origin.path(file.get_ref())),
+        }
     }
 }
 

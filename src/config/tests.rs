@@ -38,8 +38,7 @@ fn a_negative_or_non_numeric_cost_is_refused() {
 
 #[test]
 fn a_setting_that_could_have_no_effect_is_refused() {
-    for setting in ["ca_file = \"ca.pem\"", "token_header = \"x-key\"", "labels = [\"untrusted\"]"]
-    {
+    for setting in ["ca_file = \"ca.pem\"", "token_header = \"x-key\"", "shared = true"] {
         assert!(problem(&format!("{PAY}{setting}")).starts_with("aegis.toml:3:"), "{setting}");
     }
     let opaque = "[upstreams.pay.tools.a]\nroute = \"PUT /\"\nopaque = true\ninput.n = \"integer\"";

@@ -1,14 +1,16 @@
 //! A tool of an upstream, as the config declares it or adds to it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::value::Number;
-use super::{Constraints, Pin, Protocol, Route};
-use crate::call::{Cost, Field, Name, Shape};
+use super::once::SamenessFile;
+use super::value::{Identifier, List};
+use super::{Constraints, Pin, Price, Protocol, Route, Sameness};
+use crate::call::{Field, Label, Name, Shape};
 use crate::source::{Problem, Source};
 
 /// The MCP methods besides `tools/call` that carry data. Each is an action, as a tool is.
@@ -27,7 +29,11 @@ pub struct ToolConfig {
     pub action: Name,
     /// For an MCP tool, `POST /`.
     pub route: Route,
-    pub cost: Option<Cost>,
+    pub cost: Option<Arc<Price>>,
+    pub once: Option<Sameness>,
+    pub one_at_a_time: Option<Sameness>,
+    /// A session that gets its reply gains these.
+    pub labels: BTreeSet<Label>,
     /// A record. Path parameters that `input` leaves out are in it as strings.
     pub input: Shape,
     /// An upstream may look for fields of `input` in the body, so that must be JSON or a form.
@@ -45,6 +51,9 @@ impl ToolConfig {
             action: format!("{upstream}.{name}").into(),
             route,
             cost: None,
+            once: None,
+            one_at_a_time: None,
+            labels: BTreeSet::new(),
             input: Shape::Record(Vec::new()),
             fields_in_body: false,
             invisible: Vec::new(),
@@ -87,7 +96,8 @@ impl ToolConfig {
             declared.input.field(path.split('.').next().unwrap_or_default()).is_none()
         });
         self.fields_in_body = (self.fields_in_body || declared.fields_in_body) && !declared.opaque;
-        (self.cost, self.opaque) = (declared.cost, declared.opaque);
+        (self.cost, self.opaque, self.labels) = (declared.cost, declared.opaque, declared.labels);
+        (self.once, self.one_at_a_time) = (declared.once, declared.one_at_a_time);
     }
 }
 
@@ -102,7 +112,11 @@ pub fn is_tool_name(name: &str) -> bool {
 #[serde(deny_unknown_fields)]
 pub(super) struct ToolFile {
     route: Option<Route>,
-    cost: Option<Spanned<Number>>,
+    cost: Option<Price>,
+    once: Option<SamenessFile>,
+    one_at_a_time: Option<SamenessFile>,
+    #[serde(default)]
+    labels: List<Identifier>,
     #[serde(default)]
     input: BTreeMap<String, Spanned<toml::Value>>,
     #[serde(default)]
@@ -114,7 +128,7 @@ impl ToolFile {
     pub fn compile(
         self,
         upstream: &str,
-        protocol: Protocol,
+        (protocol, timeout): (Protocol, Duration),
         name: &Spanned<String>,
         operation: Option<ToolConfig>,
         source: &Source,
@@ -150,10 +164,17 @@ impl ToolFile {
                 "an opaque tool's body is not read, so its `input` may declare only path parameters",
             );
         }
-        let cost = self.cost.map(|cost| {
-            let message = "a cost is a number from 0 to 18,000,000,000 with at most nine places";
-            Cost::parse(&cost.get_ref().0).ok_or_else(|| source.error(cost.span(), message))
-        });
+        let same = |file: SamenessFile, usual| file.compile(protocol, usual, source);
+        let once = self.once.map(|file| same(file, Duration::from_secs(24 * 3600))).transpose()?;
+        let one_at_a_time = self.one_at_a_time.map(|file| same(file, timeout)).transpose()?;
+        if once.as_ref().is_some_and(|once| once.header.is_none() && once.arguments.is_empty()) {
+            return complain(
+                r#"`once` needs `header = "Idempotency-Key"`, or `arguments`; [""] is all of them"#,
+            );
+        }
+        if self.opaque && self.cost.as_ref().is_some_and(Price::reads_reply) {
+            return complain("an opaque tool's reply is not read, so no cost can be taken from it");
+        }
         let bare = ToolConfig::new(upstream, name.get_ref(), route);
         let strings = bare.route.parameters().map(|name| Field {
             name: name.clone(),
@@ -165,7 +186,10 @@ impl ToolFile {
             ..bare.clone()
         });
         tool.overlay(ToolConfig {
-            cost: cost.transpose()?,
+            cost: self.cost.map(Arc::new),
+            once,
+            one_at_a_time,
+            labels: self.labels.names(),
             input: Shape::Record(fields),
             fields_in_body,
             opaque: self.opaque,

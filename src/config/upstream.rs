@@ -1,6 +1,6 @@
 //! `[upstreams.*]`.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,10 +9,11 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::command::{Command, Variable};
+use super::oauth::OAuthFile;
 use super::tool::{MCP_ACTIONS, ToolConfig, ToolFile};
-use super::value::{Identifier, Period, WebUrl};
-use super::{Origin, Secret, openapi};
-use crate::call::{Mode, Name};
+use super::value::{Identifier, List, Period, WebUrl};
+use super::{Agent, OAuth, Origin, Secret, openapi};
+use crate::call::{Label, Mode, Name};
 use crate::source::{Problem, Source};
 
 #[derive(Clone, Debug)]
@@ -23,6 +24,9 @@ pub struct Upstream {
     pub timeout: Duration,
     pub stream_timeout: Duration,
     pub allow_encoded_slashes: bool,
+    /// A session that gets a reply from it gains these.
+    pub labels: BTreeSet<Label>,
+    pub callee: Option<Callee>,
     /// Only its tools may be called. An open upstream has none.
     pub closed: bool,
     /// Its tools come from the lock file.
@@ -38,6 +42,15 @@ pub enum Protocol {
     #[default]
     Http,
     Mcp,
+}
+
+/// The agent that an upstream is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Callee {
+    /// Its own calls pass through this gateway.
+    Local(Name),
+    /// The URL is that of its gateway.
+    Remote(Name),
 }
 
 #[derive(Clone, Debug)]
@@ -56,8 +69,14 @@ pub struct Remote {
 
 #[derive(Clone, Debug)]
 pub struct Credential {
-    pub secret: Secret,
+    pub source: TokenSource,
     pub scheme: Scheme,
+}
+
+#[derive(Clone, Debug)]
+pub enum TokenSource {
+    Secret(Secret),
+    OAuth(Box<OAuth>),
 }
 
 #[derive(Clone, Debug)]
@@ -76,12 +95,17 @@ pub(super) struct UpstreamFile {
     stream_timeout: Option<Period>,
     #[serde(default)]
     tools: BTreeMap<Spanned<String>, ToolFile>,
+    #[serde(default)]
+    labels: List<Identifier>,
+    agent: Option<Spanned<Identifier>>,
 
     url: Option<Spanned<WebUrl>>,
     token_file: Option<Spanned<String>>,
     token_env: Option<Spanned<String>>,
     token_header: Option<Spanned<String>>,
     token_username: Option<Spanned<String>>,
+    oauth: Option<Spanned<OAuthFile>>,
+    remote_agent: Option<Spanned<Identifier>>,
     ca_file: Option<Spanned<String>>,
     connect_timeout: Option<Spanned<Period>>,
     openapi: Option<Spanned<String>>,
@@ -100,6 +124,7 @@ impl UpstreamFile {
         mut self,
         name: &Spanned<Identifier>,
         origin: &Origin<'_>,
+        agents: &BTreeMap<Name, Agent>,
         warnings: &mut Vec<Problem>,
     ) -> Result<Upstream, Problem> {
         let (source, upstream) = (origin.source, &name.get_ref().0);
@@ -122,6 +147,16 @@ impl UpstreamFile {
                 );
             }
         };
+        let callee = match (self.agent, self.remote_agent) {
+            (Some(_), Some(remote)) => {
+                return Err(source.error(remote.span(), "give `agent` or `remote_agent`, not both"));
+            }
+            (Some(agent), None) => Some(Callee::Local(origin.known(&agent, agents, "agents")?)),
+            (None, remote) => remote.map(|agent| Callee::Remote(agent.into_inner().0)),
+        };
+        // An MCP tool may wait for a person, or work for minutes before it says anything.
+        let usual_timeout = Duration::from_secs(if protocol == Protocol::Mcp { 300 } else { 60 });
+        let timeout = self.timeout.map_or(usual_timeout, |period| period.0);
         let load =
             |file: Spanned<String>| openapi::load(&origin.path(file.get_ref()), upstream, warnings);
         let mut tools = self.openapi.map(load).transpose()?.unwrap_or_default();
@@ -130,7 +165,7 @@ impl UpstreamFile {
         for (name, file) in self.tools {
             let tool = file.compile(
                 upstream,
-                protocol,
+                (protocol, timeout),
                 &name,
                 tools.remove(name.get_ref().as_str()),
                 source,
@@ -145,13 +180,13 @@ impl UpstreamFile {
             tools.insert(name.into_inner().into(), tool);
         }
         let methods = MCP_ACTIONS.into_iter().filter(|_| protocol == Protocol::Mcp);
-        // An MCP tool may wait for a person, or work for minutes before it says anything.
-        let usual_timeout = Duration::from_secs(if protocol == Protocol::Mcp { 300 } else { 60 });
         Ok(Upstream {
             protocol,
             endpoint,
             mode: self.mode,
-            timeout: self.timeout.map_or(usual_timeout, |period| period.0),
+            timeout,
+            labels: self.labels.names(),
+            callee,
             stream_timeout: self.stream_timeout.map_or(Duration::from_secs(300), |period| period.0),
             allow_encoded_slashes: self.allow_encoded_slashes.is_some_and(Spanned::into_inner),
             closed: !tools.is_empty(),
@@ -176,7 +211,9 @@ impl UpstreamFile {
         ]
         .into_iter()
         .find_map(at)
-        .or(at(&self.connect_timeout));
+        .or(at(&self.connect_timeout))
+        .or(at(&self.oauth))
+        .or(at(&self.remote_agent));
         let of_command = at(&self.env)
             .or(at(&self.cwd))
             .or(at(&self.shared))
@@ -211,20 +248,28 @@ impl UpstreamFile {
                 source.error(span, "paths are added to this URL, so it may not have a query")
             );
         }
-        if let Some(ca_file) = self.ca_file.as_ref().filter(|_| url.scheme() != "https") {
-            return Err(source.error(ca_file.span(), "`ca_file` needs an https:// URL"));
-        }
-        let secret = origin
-            .secret(self.token_file.take().map(Spanned::into_inner), self.token_env.take())?;
+        let ca_file = origin.ca_file(self.ca_file.take(), &url)?;
+        let secret = origin.secret(
+            "token",
+            self.token_file.take().map(Spanned::into_inner),
+            self.token_env.take(),
+        )?;
+        let token = match (secret, self.oauth.take()) {
+            (Some(_), Some(oauth)) => {
+                return Err(source.error(oauth.span(), "give a token or `oauth`, not both"));
+            }
+            (None, Some(oauth)) => Some(TokenSource::OAuth(OAuth::compile(oauth, origin)?.into())),
+            (secret, None) => secret.map(TokenSource::Secret),
+        };
         Ok(Remote {
             url,
             credential: credential(
-                secret,
+                token,
                 self.token_header.take(),
                 self.token_username.take(),
                 source,
             )?,
-            ca_file: self.ca_file.as_ref().map(|path| origin.path(path.get_ref())),
+            ca_file,
             connect_timeout: self
                 .connect_timeout
                 .as_ref()
@@ -261,12 +306,12 @@ impl UpstreamFile {
 }
 
 fn credential(
-    secret: Option<Secret>,
+    token: Option<TokenSource>,
     header: Option<Spanned<String>>,
     username: Option<Spanned<String>>,
     source: &Source,
 ) -> Result<Option<Credential>, Problem> {
-    let Some(secret) = secret else {
+    let Some(token) = token else {
         return header.or(username).map_or(Ok(None), |given| {
             Err(source.error(given.span(), "this needs `token_file` or `token_env`"))
         });
@@ -283,5 +328,5 @@ fn credential(
             return Err(source.error(header.span(), message));
         }
     };
-    Ok(Some(Credential { secret, scheme }))
+    Ok(Some(Credential { source: token, scheme }))
 }

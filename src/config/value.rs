@@ -1,12 +1,14 @@
 //! Single values of the config. Each checks itself as it is read, so its error has a line.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use serde::de::{Error, Visitor};
+use serde::de::value::{SeqAccessDeserializer, StrDeserializer};
+use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use crate::call::Name;
+use crate::call::{Cost, Name, is_name};
 use crate::clock;
 
 /// A name that is safe in a URL, a Cedar literal, a header and a metric's label.
@@ -19,10 +21,7 @@ impl TryFrom<String> for Identifier {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let name = text.trim();
-        let fits = name.len() <= 128
-            && name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:".contains(c));
-        fits.then(|| Self(name.into())).ok_or(
+        is_name(name).then(|| Self(name.into())).ok_or(
             "a name is 1 to 128 ASCII letters, digits and `_-.:`, and starts with none of `-.:`",
         )
     }
@@ -93,6 +92,81 @@ pub(super) fn size<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error
     let bytes = usize::try_from(thousandths.saturating_mul(unit) / 1000).ok();
     (bytes.filter(|bytes| (1..=1 << 31).contains(bytes)))
         .ok_or_else(|| D::Error::custom(format!("expected {EXPECTED}")))
+}
+
+/// A duration that may be zero.
+pub(super) fn pause<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    let text = from.deserialize_any(Spelling("a duration such as \"30s\""))?;
+    match text.trim().strip_prefix('0').map(str::trim) {
+        Some("" | "s" | "ms" | "m" | "h") => Ok(Duration::ZERO),
+        _ => clock::parse_duration(&text).map_err(D::Error::custom),
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Number")]
+pub(super) struct Amount(pub Cost);
+
+impl TryFrom<Number> for Amount {
+    type Error = &'static str;
+
+    fn try_from(number: Number) -> Result<Self, Self::Error> {
+        (Cost::parse(&number.0).filter(|cost| cost.billionths() <= 18 * 10_u128.pow(18)).map(Self))
+            .ok_or("a cost is a number from 0 to 18,000,000,000 with at most nine places")
+    }
+}
+
+/// A JSON Pointer into a call's arguments or its reply.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Pointer {
+    pub text: String,
+    pub steps: Vec<String>,
+}
+
+impl TryFrom<String> for Pointer {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Ok(Self { steps: super::check::steps(text.trim())?, text: text.trim().to_owned() })
+    }
+}
+
+/// A list, or a lone string that stands for a list of one.
+pub(super) struct List<T>(pub Vec<T>);
+
+impl<T> Default for List<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_any(Self::default())
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a string or a list of strings")
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Self, E> {
+        T::deserialize(StrDeserializer::new(text)).map(|one| Self(vec![one]))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Self, A::Error> {
+        Vec::deserialize(SeqAccessDeserializer::new(list)).map(Self)
+    }
+}
+
+impl List<Identifier> {
+    pub fn names(self) -> BTreeSet<Name> {
+        self.0.into_iter().map(|name| name.0).collect()
+    }
 }
 
 /// A TOML number as decimal text. A float is given in the shortest form that reads back the same,

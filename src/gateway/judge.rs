@@ -65,7 +65,7 @@ impl Judge<'_> {
             (Some(verdict), None) => verdict,
             (None, None) => self.decide(&Item::default(), &BTreeSet::new()),
         };
-        let stopped = enforced && Refusal::of(&verdict).is_some();
+        let stopped = enforced && verdict.decision == Decision::Deny;
         let changed = (!changed.is_empty() && !stopped).then(|| {
             let pick = |(index, item): (usize, &Item)| {
                 changed.remove(&index).unwrap_or_else(|| item.clone())
@@ -192,7 +192,7 @@ impl Judge<'_> {
         // The tool will get the changed values, so the rules must hold for those too.
         let again = self.decide(&item, &dlp);
         // A replacement can bring a value of another kind to light.
-        if again.decision == Decision::Sanitize && !again.sanitized.is_subset(&verdict.sanitized) {
+        if again.decision != Decision::Deny && !again.sanitized.is_subset(&verdict.sanitized) {
             return self.sanitize(index, sent, opened, verdict.and(again), inspection);
         }
         let verdict = match again.decision {

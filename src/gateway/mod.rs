@@ -1,36 +1,59 @@
 //! The path of a call. Every protocol hands its calls to [`Gateway::handle`].
 
+mod admit;
+mod case;
+mod delegate;
 mod exchange;
+mod hold;
 mod inspect;
 mod judge;
 mod record;
+mod refusals;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
+use bytes::Bytes;
+use tokio_util::sync::CancellationToken;
 
+pub use delegate::all_sessions;
 pub use exchange::Exchange;
+pub use hold::Held;
+pub use refusals::Refusals;
 
-use crate::call::{Call, Code, Decision, Item, Mode, Name, Refusal, Subject, Verdict};
+use crate::approval::Approvals;
+use crate::call::{ApprovalId, Call, Decision, Item, Refusal, Resource};
 use crate::clock::Time;
+use crate::config::{Config, Upstream};
 use crate::dlp::Scanner;
 use crate::handles::Vault;
 use crate::keys::Keys;
+use crate::limits::{Limits, Replies};
 use crate::policy::PolicySet;
+use crate::session::{Sessions, Suspensions};
 use crate::telemetry::{Link, Span, Telemetry};
 use crate::trace::{DecisionRecord, OutcomeRecord, Receipt, Trace, Versions};
-use inspect::Inspection;
-use judge::{Judge, Judged};
+use admit::Halt;
 
 #[derive(Debug)]
 pub struct Gateway {
+    pub config: Arc<Config>,
     pub policies: ArcSwap<PolicySet>,
     pub scanner: Scanner,
     pub vault: Vault,
+    pub sessions: Sessions,
+    pub suspensions: Suspensions,
+    pub approvals: Approvals,
+    pub held: Held,
+    pub limits: Arc<Limits>,
+    pub replies: Replies,
+    pub refusals: Refusals,
     pub keys: Arc<Keys>,
     pub trace: Trace,
     pub telemetry: Telemetry,
+    /// Ends holds, and the streams that only listen.
+    pub draining: CancellationToken,
 }
 
 /// Where a call goes once it is let through: an upstream, or memory.
@@ -38,6 +61,8 @@ pub trait Target {
     /// The target's answer, once `receive` has judged as much of it as has come.
     type Answer;
     type Reply;
+
+    fn sent(&self) -> Sent<'_>;
 
     /// Runs before the record is written, and names the versions that the call reads and writes.
     fn prepare(
@@ -59,12 +84,37 @@ pub trait Target {
     fn deliver(answer: Self::Answer, exchange: Exchange) -> Self::Reply;
 }
 
+/// The request that a call was read from, without its credentials.
+pub struct Sent<'a> {
+    pub head: &'a http::request::Parts,
+    /// Decompressed. `None` if the call's items do not hold all that it says.
+    pub body: Option<Bytes>,
+    /// What the call does depends on these too, though they are not among its arguments.
+    pub settings: Vec<(&'static str, Arc<str>)>,
+    /// A session that the body names, which an agent that is called may take for its own.
+    pub session: Option<&'a str>,
+    /// The client no longer waits for the reply's head.
+    pub hung_up: &'a CancellationToken,
+}
+
+impl<'a> Sent<'a> {
+    pub fn new(
+        head: &'a http::request::Parts,
+        body: Option<Bytes>,
+        hung_up: &'a CancellationToken,
+    ) -> Self {
+        Self { head, body, settings: Vec::new(), session: None, hung_up }
+    }
+}
+
 /// When a request came, and in which distributed trace.
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival {
     time: Time,
     instant: Instant,
     pub link: Option<Link>,
+    /// The approval that the call was resumed by, or has been held for.
+    pub approval: Option<ApprovalId>,
 }
 
 /// What became of a call.
@@ -81,50 +131,63 @@ pub struct Handled<R> {
 impl Gateway {
     pub async fn handle<T: Target>(
         self: &Arc<Self>,
-        arrival: Arrival,
-        call: Call,
+        mut arrival: Arrival,
+        mut call: Call,
         mut target: T,
     ) -> Handled<T::Reply> {
-        let (policies, now) = (self.policies.load_full(), Time::now());
-        let enforced = call.subject.mode == Mode::Enforce;
-
-        // Inspect, open and decide.
-        let (inspection, mut judged) = self.judge(&call, &policies, now).await;
-        let mut record = record::describe(&call, &judged, &policies, &self.keys, arrival.link, now);
-        let mut refusal = Refusal::of(&judged.verdict).filter(|_| enforced);
-        drop(call.items);
-
-        // Admit.
-        if refusal.is_none() {
-            match target.prepare(&record).await {
-                Ok(versions) => (record.versions, record.admitted) = (versions, true),
-                Err(failure) => {
-                    (record.verdict, record.enforced) = (Verdict::refusing(&failure), true);
-                    refusal = Some(failure);
+        // Inspect, open, decide and admit. After a hold, all of that is done afresh.
+        let came = arrival.instant;
+        let (mut case, admission) = loop {
+            let mut case = self.decide(&mut call, arrival).await;
+            let halt = match self.admit(&call, &mut case, &mut target, arrival.approval).await {
+                Ok(admission) => break (case, admission),
+                Err(halt) => halt,
+            };
+            match halt {
+                Halt::Stale => {}
+                Halt::Refused(refusal) => {
+                    return Box::pin(self.refuse(arrival, case.record, refusal)).await;
+                }
+                Halt::Unapproved => {
+                    match Box::pin(self.hold(arrival, came, &call, case, target.sent())).await {
+                        Ok(again) => arrival = again,
+                        Err(refused) => return refused,
+                    }
                 }
             }
-        }
-        if let Some(refusal) = refusal {
-            return self.refuse(arrival, record, refusal).await;
-        }
+        };
+        drop(call.items);
 
         // Record.
-        record.handles.opened = inspection.values.len();
-        record.handles.closed = inspection.handles.len().saturating_sub(inspection.values.len());
-        let receipt = match self.trace.commit(&record).await {
+        let receipt = match self.trace.commit(&case.record).await {
             Ok(receipt) => Arc::new(receipt),
             Err(failure) => return Handled::refused(Decision::Deny, None, failure),
         };
 
         // Forward, and inspect and decide the reply. The exchange records the outcome.
-        let mut exchange =
-            Exchange::open(self.clone(), policies, call.subject, record, receipt.clone(), arrival);
-        let answer = match exchange.hand_over(inspection, &judged.issued).await {
-            Ok(()) => target.forward(judged.changed.take(), &receipt, &mut exchange).await,
-            Err(failure) => Err(failure),
+        let (enforced, record) = (case.record.enforced, Some(receipt.id().to_owned()));
+        let (subject, request) = (call.subject, case.record);
+        let mut exchange = Exchange::open(
+            self.clone(),
+            case.policies,
+            subject,
+            request,
+            admission,
+            receipt.clone(),
+            arrival,
+        );
+        let answer = async {
+            exchange.hand_over(case.inspection, &case.judged.issued).await?;
+            let suspended = exchange.suspended();
+            let answer = tokio::select! {
+                biased;
+                answer = target.forward(case.judged.changed.take(), &receipt, &mut exchange) => answer?,
+                refusal = suspended => return Err(refusal),
+            };
+            exchange.take_labels().await.map(|()| answer)
         };
-        let answer = answer.map_err(|failure| exchange.fail(failure));
-        let (decision, record) = (exchange.decision(), Some(receipt.id().to_owned()));
+        let answer = answer.await.map_err(|failure| exchange.fail(failure));
+        let decision = exchange.decision();
         Handled {
             decision,
             enforced,
@@ -133,92 +196,17 @@ impl Gateway {
         }
     }
 
-    /// The one step between inspecting and deciding that is not pure is looking up the handles.
-    async fn judge(&self, call: &Call, policies: &PolicySet, now: Time) -> (Inspection, Judged) {
-        let judge = self.judge_of(&call.subject, policies, now);
-        let mut inspection = unblocking(&call.items, || judge.inspect(call, true));
-        if inspection.flaw.is_none() && inspection.permitted().next().is_some() {
-            inspection.flaw = Box::pin(self.look_up(&mut inspection, &call.subject)).await.err();
-        }
-        let judged = unblocking(&call.items, || judge.judge(call, &inspection));
-        (inspection, judged)
-    }
-
-    async fn look_up(&self, inspection: &mut Inspection, subject: &Subject) -> Result<(), Refusal> {
-        let wanted = inspection.permitted().flat_map(|opening| &opening.handles);
-        let wanted: Vec<_> = wanted.map(String::as_str).collect();
-        let mut values = self.vault.open(&wanted, Some(&subject.caller)).await?;
-        // A kind that the config has dropped must not open under the rule of another.
-        for opening in inspection.permitted() {
-            for handle in &opening.handles {
-                if values.get(handle).is_some_and(|sealed| sealed.kind != opening.kind.0) {
-                    values.remove(handle);
-                }
-            }
-        }
-        inspection.values = values;
-        let is_known = |handle| inspection.values.contains_key(handle);
-        let Some(opening) = inspection.permitted().find(|at| !at.handles.iter().all(is_known))
-        else {
-            return Ok(());
-        };
-        let place = Some(&opening.template)
-            .filter(|template| !template.is_empty() && !template.contains("{}"));
-        let place = place.map(|template| format!(" at `{template}`")).unwrap_or_default();
-        let reason = format!(
-            "the handle{place} is unknown, expired, erased, altered or of another scope, so it cannot be opened; copy it exactly, or fetch the value again"
-        );
-        Err(Refusal::new(Code::UnknownHandle, reason))
-    }
-
-    fn judge_of<'a>(
-        &'a self,
-        subject: &'a Subject,
-        policies: &'a PolicySet,
-        now: Time,
-    ) -> Judge<'a> {
-        let lens = self.scanner.lens(Some((&subject.resource, &subject.tool.judged)));
-        Judge { subject, lens, mint: &self.vault.mint, policies, now }
-    }
-
-    /// Records and refuses a request that has no caller or names no target.
-    pub async fn turn_away<R>(
-        &self,
-        arrival: Arrival,
-        agent: Option<Name>,
-        refusal: Refusal,
-    ) -> Handled<R> {
-        let record = record::describe_stray(
-            agent,
-            &refusal,
-            &self.policies.load(),
-            arrival.link,
-            Time::now(),
-        );
-        self.refuse(arrival, record, refusal).await
-    }
-
     pub fn arrive(&self, traceparent: Option<&str>) -> Arrival {
         let caller = traceparent.and_then(Link::of_caller);
         let link = self.telemetry.spans.as_ref().map_or(caller, |spans| Some(spans.begin(caller)));
-        Arrival { time: Time::now(), instant: Instant::now(), link }
+        Arrival { time: Time::now(), instant: Instant::now(), link, approval: None }
     }
 
-    async fn refuse<R>(
-        &self,
-        arrival: Arrival,
-        record: DecisionRecord,
-        refusal: Refusal,
-    ) -> Handled<R> {
-        match self.trace.commit(&record).await {
-            Err(failure) => Handled::refused(Decision::Deny, None, failure),
-            Ok(receipt) => {
-                let (decision, latency) = (record.verdict.decision, arrival.instant.elapsed());
-                self.count(&record, Some(latency));
-                self.export(arrival, &Arc::new(record), Some(receipt.id()), latency, None);
-                Handled::refused(decision, Some(receipt.id().to_owned()), refusal)
-            }
-        }
+    fn upstream(&self, resource: &Resource) -> Option<&Upstream> {
+        self.config
+            .upstreams
+            .get(resource.name())
+            .filter(|_| matches!(resource, Resource::Upstream(_)))
     }
 
     fn count(&self, record: &DecisionRecord, latency: Option<Duration>) {

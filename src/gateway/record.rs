@@ -27,8 +27,8 @@ pub(super) fn describe(
     link: Option<Link>,
     now: Time,
 ) -> DecisionRecord {
-    let Subject { caller, action, resource, tool, cost, mode } = &call.subject;
-    let session = [Some(&*caller.agent), caller.session.as_deref()];
+    let Subject { caller, action, resource, tool, mode } = &call.subject;
+    let declared = policies.tool(action, resource);
     let memory_key =
         |key: &String| keys.hash("memory key", [resource.name().as_bytes(), key.as_bytes()]);
     let enforced = *mode == Mode::Enforce;
@@ -39,8 +39,10 @@ pub(super) fn describe(
         enforced,
         content_hash: Some(content_hash(&call.items, keys)),
         sanitized_hash: judged.changed.as_ref().map(|items| content_hash(items, keys)),
-        user: caller.user.as_ref().map(|user| keys.hash("user", [user.as_bytes()])),
-        session: Some(keys.hash("session", session.into_iter().flatten().map(str::as_bytes))),
+        user: caller.user.as_ref().map(|user| keys.user(user)),
+        session: Some(keys.session(&caller.agent, caller.session.as_deref())),
+        credential: caller.credential.name(),
+        groups: caller.groups.clone(),
         memory_key: call.items.first().and_then(|item| item.key.as_ref()).map(memory_key),
         dlp: judged.dlp.clone(),
         unscanned: call.items.iter().any(|item| item.unscanned),
@@ -48,8 +50,9 @@ pub(super) fn describe(
         handles: HandleCounts { issued: judged.issued.len(), ..HandleCounts::default() },
         labels: caller.labels.clone(),
         chain: caller.chain.clone(),
-        cost: *cost,
-        arguments: arguments(call, policies.tool(action, resource).map(|tool| &tool.input), keys),
+        cost: declared.and_then(|tool| tool.cost.as_ref()).map(|price| price.fixed),
+        spent: caller.spent.clone(),
+        arguments: arguments(call, declared.map(|tool| &tool.input), keys),
         ..blank(Some(caller.agent.clone()), judged.verdict.clone(), policies, link, now)
     }
 }
@@ -76,6 +79,7 @@ pub(super) fn describe_openings(
     let described = records.into_iter().filter(|(_, (_, handles))| !handles.is_empty());
     let describe = |((kind, path, ..), (verdict, handles)): ((_, &String, _, _), (&Verdict, _))| {
         let (versions, arguments, dlp, unscanned_parts) = Default::default();
+        let (limits, claims, details, approvers, callee_session) = Default::default();
         DecisionRecord {
             action: Action::Reveal.name().into(),
             verdict: verdict.clone(),
@@ -90,6 +94,11 @@ pub(super) fn describe_openings(
             arguments,
             dlp,
             unscanned_parts,
+            limits,
+            claims,
+            details,
+            approvers,
+            callee_session,
             ..request.clone()
         }
     };
@@ -146,6 +155,14 @@ fn blank(
         labels: BTreeSet::new(),
         chain: Vec::new(),
         cost: None,
+        limits: Vec::new(),
+        claims: Vec::new(),
+        credential: None,
+        groups: BTreeSet::new(),
+        spent: BTreeMap::new(),
+        details: None,
+        approvers: Vec::new(),
+        callee_session: None,
         versions: Versions::default(),
         arguments: BTreeMap::new(),
         admitted: false,

@@ -7,7 +7,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::call::{Author, Item, Part};
+use crate::call::{Item, Part};
 use crate::config::Scope;
 use crate::dlp::{Scanner, Spelling, Swap};
 use crate::json::Rules;
@@ -39,15 +39,7 @@ const VALUES: [&str; 6] = [
 ];
 
 fn sanitize(scanner: &Scanner, body: &str) -> (String, Values) {
-    let (labels, chain) = Default::default();
-    let caller = Caller {
-        agent: "a".into(),
-        author: Author::Model,
-        session: None,
-        labels,
-        chain,
-        user: None,
-    };
+    let caller = Caller { agent: "a".into(), ..Caller::default() };
     let item = Item::of(Part::json(body.to_owned().into(), Rules::strict(64)).unwrap());
     let done = MINT
         .sanitize(

@@ -2,7 +2,7 @@
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -35,7 +35,12 @@ impl Layout {
     }
 
     pub fn index(&self) -> PathBuf {
-        self.0.join("index")
+        self.0.join("index/store")
+    }
+
+    /// Budgets and claims as of some record, so that a start need not read all before it.
+    pub fn ledger(&self) -> PathBuf {
+        self.0.join("index/ledger")
     }
 
     pub fn admin_token(&self) -> PathBuf {
@@ -46,11 +51,20 @@ impl Layout {
         self.0.join("address")
     }
 
-    /// Where the gateway that holds this folder listens, if one runs. It keeps the file locked.
-    pub fn running_gateway(&self) -> Option<SocketAddr> {
+    /// Where the gateway that holds this folder is reached by agents and by operators, if one
+    /// runs. It keeps the file locked.
+    pub fn running_gateway(&self) -> Option<[SocketAddr; 2]> {
         let file = File::open(self.address()).ok()?;
         let locked = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
-        io::read_to_string(file).ok()?.trim().parse().ok().filter(|_| locked)
+        let text = io::read_to_string(file).ok().filter(|_| locked)?;
+        let mut addresses = text.lines().filter_map(|line| line.parse().ok()).map(reachable);
+        Some([addresses.next()?, addresses.next()?])
+    }
+
+    /// Whether some process holds the folder.
+    pub fn is_in_use(&self) -> bool {
+        File::open(&self.0)
+            .is_ok_and(|folder| matches!(folder.try_lock(), Err(TryLockError::WouldBlock)))
     }
 
     /// The log of a gateway that `aegis mcp` started.
@@ -110,11 +124,11 @@ impl DataFolder {
     }
 
     /// Tells commands where this gateway listens.
-    pub fn announce(&mut self, address: SocketAddr) -> Result<(), Problem> {
+    pub fn announce(&mut self, agents: SocketAddr, admin: SocketAddr) -> Result<(), Problem> {
         let write = || {
             // It is locked before it has its name, so no reader ever competes for the lock.
             let draft = self.layout.address().with_extension("tmp");
-            std::fs::write(&draft, format!("{address}\n"))?;
+            std::fs::write(&draft, format!("{agents}\n{admin}\n"))?;
             let file = File::open(&draft)?;
             file.lock()?;
             std::fs::rename(&draft, self.layout.address()).map(|()| file)
@@ -140,6 +154,13 @@ impl DataFolder {
         };
         write().map_err(|error| failure(&self.layout.0, &error))
     }
+}
+
+fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    address
 }
 
 fn make_folder(path: &Path) -> io::Result<()> {

@@ -21,10 +21,13 @@ const FORMAT: &str = "aegis-key 1";
 const SIGNING: &str = "signing-1";
 const HASHING: &str = "hashing-1";
 const HANDLES: &str = "handles-1";
+const CHAIN: &str = "chain-1";
 pub const DATA: &str = "data-1";
 
 pub struct Keys {
     pub signing: Ed25519KeyPair,
+    /// Signs the hops of call chains.
+    pub chain: Ed25519KeyPair,
     hashing: hmac::Key,
     handles: hmac::Key,
     data: [u8; 32],
@@ -36,20 +39,31 @@ impl Keys {
     pub fn load(folder: &Path) -> Result<Self, Problem> {
         let (signing, hashing, data) =
             (read(folder, SIGNING)?, read(folder, HASHING)?, read(folder, DATA)?);
-        let handles = read(folder, HANDLES)?;
+        let (handles, chain) = (read(folder, HANDLES)?, read(folder, CHAIN)?);
+        let pair = |seed: &[u8]| {
+            Ed25519KeyPair::from_seed_unchecked(seed)
+                .map_err(|_| Problem::error("a signing key is not an Ed25519 seed"))
+        };
         Ok(Self {
-            signing: Ed25519KeyPair::from_seed_unchecked(&signing)
-                .map_err(|_| Problem::error("the signing key is not an Ed25519 seed"))?,
+            signing: pair(&signing)?,
+            chain: pair(&chain)?,
             hashing: hmac::Key::new(hmac::HMAC_SHA256, &hashing),
             handles: hmac::Key::new(hmac::HMAC_SHA256, &handles),
             data,
-            fingerprint: hex::encode(sha256(&[b"aegis keys", &signing, &hashing, &data, &handles])),
+            fingerprint: hex::encode(sha256(&[
+                b"aegis keys",
+                &signing,
+                &hashing,
+                &data,
+                &handles,
+                &chain,
+            ])),
         })
     }
 
     /// Writes the keys that are missing. Only a folder without data may be given new keys.
     fn create(folder: &Path) -> std::io::Result<()> {
-        for name in [SIGNING, HASHING, HANDLES, DATA] {
+        for name in [SIGNING, HASHING, HANDLES, CHAIN, DATA] {
             let path = folder.join(format!("{name}.key"));
             if !path.try_exists()? {
                 let secret = BASE64_STANDARD.encode(random::<32>()?);
@@ -66,6 +80,15 @@ impl Keys {
         let tag = sign(&self.hashing, purpose, pieces);
         let _ = hex::encode_to_slice(tag.as_ref().split_at(16).0, text.split_at_mut(3).1);
         String::from_utf8_lossy(&text).into_owned()
+    }
+
+    /// A session as records name it. `None` is the agent's standing session.
+    pub fn session(&self, agent: &str, name: Option<&str>) -> String {
+        self.hash("session", [Some(agent), name].into_iter().flatten().map(str::as_bytes))
+    }
+
+    pub fn user(&self, name: &str) -> String {
+        self.hash("user", [name.as_bytes()])
     }
 
     /// The secret part of a handle, or of a hash that takes a value's place. Agents see these, so

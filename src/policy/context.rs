@@ -11,7 +11,7 @@ use smol_str::SmolStr;
 use super::decide::Question;
 use super::reads::Needs;
 use super::{Slice, checks, schema};
-use crate::call::{Action, Arguments, Field, Name, Provenance, Shape};
+use crate::call::{Action, Arguments, Field, Name, Provenance, Shape, Spent};
 use crate::clock::Time;
 use crate::config::Check;
 use crate::json::Type;
@@ -70,6 +70,11 @@ impl Builder {
         put("labels", &mut |_| Some(strings(&caller.labels)));
         put("chain", &mut |_| {
             Some(Value::set(caller.chain.iter().filter_map(|name| agent(name)), None))
+        });
+        put("spent", &mut |_| {
+            let each =
+                caller.spent.iter().filter_map(|(id, used)| Some(((**id).into(), spent(used)?)));
+            Some(record(each.collect()))
         });
         put("user", &mut |_| caller.user.as_deref().map(Value::from));
         put("now", &mut |_| datetime(now));
@@ -143,9 +148,7 @@ impl Builder {
         match (shape, given.root.ty()) {
             (Shape::String, _) => Some((*given.root.as_str()?).into()),
             (Shape::Boolean, _) => checks::boolean(given).map(Value::from),
-            (Shape::Integer, _) => {
-                Some(i64::try_from(checks::number(given, 0)?.exact()?).ok()?.into())
-            }
+            (Shape::Integer, _) => Some(i64::try_from(given.number(0)?.exact()?).ok()?.into()),
             (Shape::Decimal, _) => self.decimal(given),
             (Shape::Record(fields), Type::Object) => {
                 Some(self.fields(fields, &|name| member(given, name), needs, path))
@@ -173,15 +176,25 @@ impl Builder {
     }
 
     fn decimal(&mut self, given: Arguments<'_>) -> Option<Value> {
-        static NAME: LazyLock<Option<ast::Name>> = LazyLock::new(|| "decimal".parse().ok());
-        let number = checks::number(given, 4)?;
+        let number = given.number(4)?;
         let (floor, ceil) = (i64::try_from(number.floor).ok()?, i64::try_from(number.ceil).ok()?);
         let up = self.round_up >> self.inexact.min(63) & 1 == 1;
         self.inexact = self.inexact.saturating_add(u32::from(floor != ceil));
-        let scaled = if up { ceil } else { floor };
-        let (sign, magnitude) = (if scaled < 0 { "-" } else { "" }, scaled.unsigned_abs());
-        construct(NAME.as_ref()?, format!("{sign}{}.{:04}", magnitude / 10_000, magnitude % 10_000))
+        decimal(if up { ceil } else { floor })
     }
+}
+
+/// From ten-thousandths.
+fn decimal(scaled: i64) -> Option<Value> {
+    static NAME: LazyLock<Option<ast::Name>> = LazyLock::new(|| "decimal".parse().ok());
+    let (sign, magnitude) = (if scaled < 0 { "-" } else { "" }, scaled.unsigned_abs());
+    construct(NAME.as_ref()?, format!("{sign}{}.{:04}", magnitude / 10_000, magnitude % 10_000))
+}
+
+/// The cost is rounded up to Cedar's four places.
+fn spent(Spent { calls, cost }: &Spent) -> Option<Value> {
+    let cost = decimal(cost.billionths().div_ceil(100_000).try_into().ok()?)?;
+    Some(Value::record([("calls", i64::try_from(*calls).ok()?.into()), ("cost", cost)], None))
 }
 
 /// A field of an object. A null counts as absent.

@@ -10,12 +10,13 @@ use cedar_policy_core::ast::{
     Context, EntityUID, EntityUIDEntry, Expr, ExprKind, Literal, Request, SlotEnv, UnaryOp,
     ValueKind,
 };
+use cedar_policy_core::entities::Entities;
 use cedar_policy_core::evaluator::{EvaluationError, Evaluator};
 use cedar_policy_core::extensions::Extensions;
 
 use super::context::{Builder, Fault};
 use super::rule::{Rule, in_scope};
-use super::{PolicySet, Slice, reads, schema};
+use super::{PolicySet, Slice, reads};
 use crate::call::{Code, Decision, Item, Kind, Name, Observed, RuleError, Subject, Verdict};
 use crate::clock::Time;
 
@@ -44,14 +45,14 @@ pub struct Opening<'a> {
 pub fn decide(question: &Question<'_>, policies: &PolicySet, now: Time) -> Verdict {
     let Subject { action, resource, caller, .. } = question.subject;
     let slice = policies.slices.get(&(action.clone(), resource.clone()));
-    let Some((slice, principal)) = slice.zip(schema::uid("Agent", &caller.agent)) else {
+    let Some((slice, (principal, entities))) = slice.zip(policies.entities.of(caller)) else {
         return apply_table(question, &Matches::default(), false);
     };
     let judge = |round_up| {
         let mut builder = Builder::rounding(round_up);
         let context =
             Context::Value(Arc::new(builder.build(question, slice, &policies.checks, now)));
-        let matches = evaluate(policies, slice, &principal, context, &builder.faults);
+        let matches = evaluate(policies, &entities, slice, &principal, context, &builder.faults);
         (Verdict { checks: builder.checks, ..conclude(question, &matches) }, builder.inexact)
     };
     let (rounded_down, inexact) = judge(0);
@@ -63,11 +64,12 @@ pub fn decide(question: &Question<'_>, policies: &PolicySet, now: Time) -> Verdi
 /// False when the subject is denied whatever its content, its session and the time.
 pub fn could_allow(subject: &Subject, policies: &PolicySet) -> bool {
     let slice = policies.slices.get(&(subject.action.clone(), subject.resource.clone()));
-    let Some((slice, principal)) = slice.zip(schema::uid("Agent", &subject.caller.agent)) else {
+    let Some((slice, (principal, entities))) = slice.zip(policies.entities.of(&subject.caller))
+    else {
         return false;
     };
     let known = Context::Value(Arc::new([("tool".into(), (*subject.tool.judged).into())].into()));
-    let evaluator = evaluator(policies, slice, &principal, known);
+    let evaluator = evaluator(&entities, slice, &principal, known);
     let leaf = &mut |expr: &Expr, _| match reads::of(expr).iter().all(|read| read.path == ["tool"])
     {
         true => holds(expr, &evaluator, &[]).ok(),
@@ -75,7 +77,7 @@ pub fn could_allow(subject: &Subject, policies: &PolicySet) -> bool {
     };
     let mut permitted = !subject.action.needs_permit();
     for rule in slice.rules.iter().filter_map(|&index| policies.rules.get(index)) {
-        if rule.shadow || !in_scope(&rule.principal, &principal, &policies.entities) {
+        if rule.shadow || !in_scope(&rule.principal, &principal, &entities) {
             continue;
         }
         match rule
@@ -95,12 +97,13 @@ type Matches<'a> = Vec<(&'a Rule, Option<String>)>;
 
 fn evaluate<'a>(
     policies: &'a PolicySet,
+    entities: &Entities,
     slice: &Slice,
     principal: &Arc<EntityUID>,
     context: Context,
     faults: &[Fault],
 ) -> Matches<'a> {
-    let evaluator = evaluator(policies, slice, principal, context);
+    let evaluator = evaluator(entities, slice, principal, context);
     let rules = slice.rules.iter().filter_map(|&index| policies.rules.get(index));
     let judge = |rule: &'a Rule| match rule
         .policy
@@ -111,14 +114,11 @@ fn evaluate<'a>(
         Some(Ok(false)) => None,
         Some(Err(error)) => Some((rule, Some(error))),
     };
-    rules
-        .filter(|rule| in_scope(&rule.principal, principal, &policies.entities))
-        .filter_map(judge)
-        .collect()
+    rules.filter(|rule| in_scope(&rule.principal, principal, entities)).filter_map(judge).collect()
 }
 
 fn evaluator<'a>(
-    policies: &'a PolicySet,
+    entities: &'a Entities,
     slice: &Slice,
     principal: &Arc<EntityUID>,
     context: Context,
@@ -127,7 +127,7 @@ fn evaluator<'a>(
         [principal, &slice.situation.action_uid, &slice.situation.resource_uid]
             .map(|uid| EntityUIDEntry::Known { euid: uid.clone(), loc: None });
     let request = Request::new_unchecked(agent, action, resource, Some(context));
-    Evaluator::new(request, &policies.entities, Extensions::all_available())
+    Evaluator::new(request, entities, Extensions::all_available())
 }
 
 /// Evaluates a condition. Reaching a faulty field is an error, even with `has`, which Cedar would

@@ -7,7 +7,7 @@ use super::reads::{self, path_of, tested_path};
 use super::rule::Rule;
 use super::schema::Situation;
 use crate::call::{Action, Author, Resource, Shape};
-use crate::config::{Config, Protocol};
+use crate::config::{Callee, Config, Protocol, Upstream};
 use crate::source::Problem;
 
 /// `situations` are those that the rule's scope takes in.
@@ -27,15 +27,39 @@ pub(super) fn check(rule: &Rule, situations: &[&Situation], config: &Config) -> 
     if rule.forbids {
         problems.extend(omissions(rule, situations));
     }
-    let has_users = config.agents.values().any(|agent| agent.asserts_user);
-    let unset = [("labels", "in this version"), ("chain", "in this version")]
-        .into_iter()
-        .chain((!has_users).then_some(("user", "while no agent has `asserts_user`")));
-    for (name, when) in unset.filter(|(name, _)| reads_field(rule, name)) {
-        let message = format!("nothing sets `context.{name}` {when}, so it is always empty");
-        problems.push(rule.error(None, message).into_warning());
-    }
     problems
+        .extend(never_met(rule, config).map(|message| rule.error(None, message).into_warning()));
+    problems
+}
+
+/// What a rule waits for and the config has no source of.
+fn never_met(rule: &Rule, config: &Config) -> impl Iterator<Item = String> {
+    let upstreams = || config.upstreams.values();
+    let has_labels = |upstream: &Upstream| {
+        !upstream.labels.is_empty() || upstream.tools.values().any(|tool| !tool.labels.is_empty())
+    };
+    let is_called = |upstream: &Upstream| matches!(upstream.callee, Some(Callee::Local(_)));
+    let sources = [
+        (
+            "labels",
+            upstreams().any(has_labels) || !config.peers.is_empty(),
+            "no upstream or tool has `labels`",
+        ),
+        ("chain", upstreams().any(is_called), "no upstream has `agent`"),
+        (
+            "user",
+            config.names_users(),
+            "no agent has `asserts_user` and no issuer `user_claim`, but for `aegis token issue --user`",
+        ),
+    ];
+    let unset = sources.into_iter().filter(|(name, set, _)| !set && reads_field(rule, name));
+    let known = config.approval_groups();
+    let groups = rule.approval.iter().flatten().filter(move |group| !known.contains(&***group));
+    (unset.map(|(name, _, when)| format!("nothing sets `context.{name}` while {when}"))).chain(
+        groups.map(|group| {
+            format!("no operator is in the group `{group}`, so nobody can approve this")
+        }),
+    )
 }
 
 fn reads_field(rule: &Rule, name: &str) -> bool {

@@ -3,6 +3,7 @@
 mod checks;
 mod context;
 mod decide;
+mod entities;
 mod files;
 mod lint;
 mod reads;
@@ -10,8 +11,6 @@ mod rule;
 mod schema;
 
 use std::collections::{BTreeMap, HashMap};
-
-use cedar_policy_core::entities::Entities;
 
 pub use decide::{Opening, Question, could_allow, decide};
 pub use files::{Stamp, read_sources};
@@ -21,6 +20,7 @@ use crate::call::{Action, Name, Resource};
 use crate::config::{Agent, Check, Config, Protocol, ToolConfig, Upstream};
 use crate::segment::sha256;
 use crate::source::{Problem, Source};
+use entities::Hierarchy;
 use reads::Needs;
 use rule::Rule;
 use schema::{Model, Situation};
@@ -32,7 +32,9 @@ pub struct PolicySet {
     rules: Vec<Rule>,
     /// Cedar tries every policy that it is given, so each situation gets only its own.
     slices: HashMap<(Action, Resource), Slice>,
-    entities: Entities,
+    entities: Hierarchy,
+    /// The limits that some rule reads in `context.spent`.
+    limits_read: Vec<Name>,
     checks: BTreeMap<Name, Check>,
     /// The MCP upstreams, with the tools that were pinned beside these policies.
     servers: BTreeMap<Name, Upstream>,
@@ -93,11 +95,16 @@ impl PolicySet {
             config.upstreams.iter().filter(|(_, upstream)| upstream.protocol == Protocol::Mcp);
         let servers = servers.map(|(name, upstream)| (name.clone(), upstream.clone())).collect();
         let (version, checks) = (version(config, &model, &rules), config.checks.clone());
+        let mut needs = Needs::default();
+        rules.iter().for_each(|rule| needs.add(&rule.reads));
+        let is_read = |id: &Name| needs.of("spent").is_some_and(|spent| spent.of(id).is_some());
+        let windowed = config.limits.iter().filter(|limit| limit.per.is_some());
         Ok(Self {
+            limits_read: windowed.map(|limit| limit.id.clone()).filter(is_read).collect(),
             version,
             rules,
             slices,
-            entities: model.entities,
+            entities: Hierarchy::new(model.entities),
             checks,
             servers,
             warnings: problems,
@@ -131,6 +138,14 @@ impl PolicySet {
             .any(|&index| self.rules.get(index).is_some_and(|rule| !rule.shadow))
     }
 
+    pub fn limits_read(&self) -> &[Name] {
+        &self.limits_read
+    }
+
+    pub fn asks_for_approvals(&self) -> bool {
+        self.rules.iter().any(|rule| rule.approval.is_some())
+    }
+
     pub fn server(&self, name: &str) -> Option<&Upstream> {
         self.servers.get(name)
     }
@@ -157,6 +172,8 @@ fn version(config: &Config, model: &Model, rules: &[Rule]) -> Name {
         ));
     }
     lines.push(format!("{:?} {:?} {:?}", config.memory, config.dlp, config.handles.scope));
+    let claimed: Vec<_> = config.issuers.values().map(|issuer| &issuer.groups).collect();
+    lines.push(format!("{:?} {claimed:?} {}", config.limits, config.sessions.max_chain_depth));
     lines.extend(rules.iter().map(|rule| format!("{} {}", rule.id, rule.policy)));
     hex::encode(sha256(&[lines.join("\0").as_bytes()]).split_at(16).0).into()
 }

@@ -124,19 +124,24 @@ fn public_uid(ty: &'static str, id: &str) -> Option<EntityUid> {
 /// The schema in Cedar's own syntax, as `aegis policy schema` prints it.
 pub fn schema_text(config: &Config) -> String {
     let checks: Vec<_> = config.checks.keys().map(|name| format!("\"{name}\": Bool")).collect();
+    let windowed = config.limits.iter().filter(|limit| limit.per.is_some());
+    let spent: Vec<_> = windowed.map(|limit| format!("\"{}\": Use", limit.id)).collect();
     let mut text = format!(
         "entity Group;\nentity Agent in [Group];\nentity Upstream;\nentity Memory in [Upstream];\n\n\
          type Checks = {{ {} }};\n\
+         type Use = {{ calls: Long, cost: decimal }};\n\
+         type Spent = {{ {} }};\n\
          type Item = {{ author: String, labels: Set<String>, writer: Agent, owner?: String, written_at: datetime }};\n\n\
          action \"call\";\n",
-        checks.join(", ")
+        checks.join(", "),
+        spent.join(", ")
     );
     let mut action = |head: &str, resources: &str, fields: &str| {
         let _ = write!(
             text,
             "\naction {head} appliesTo {{\n  principal: Agent,\n  resource: {resources},\n  context: {{\n    \
              dlp: Set<String>, unscanned: Bool, checks: Checks, labels: Set<String>,\n    \
-             chain: Set<Agent>, user?: String, now: datetime,\n    {fields}\n  }}\n}};\n"
+             chain: Set<Agent>, spent: Spent, user?: String, now: datetime,\n    {fields}\n  }}\n}};\n"
         );
     };
     action(r#""write", "read", "delete""#, "Memory", "author: String");

@@ -1,9 +1,5 @@
-use std::collections::BTreeSet;
-
 use super::*;
-use crate::call::{
-    Author, Caller, Decision, Decision::*, Item, Kind, Mode, Part, Subject, Tool, Verdict,
-};
+use crate::call::{Caller, Decision, Decision::*, Item, Kind, Mode, Part, Subject, Tool, Verdict};
 use crate::clock::Time;
 use crate::json::Rules;
 
@@ -37,20 +33,12 @@ fn forbid(head: &str, condition: &str) -> String {
 }
 
 fn verdict(policies: &str, body: &str, dlp: &[Kind]) -> Verdict {
-    let caller = Caller {
-        agent: "billing".into(),
-        author: Author::Model,
-        session: None,
-        labels: BTreeSet::new(),
-        chain: Vec::new(),
-        user: None,
-    };
+    let caller = Caller { agent: "billing".into(), ..Caller::default() };
     let subject = Subject {
         caller: caller.into(),
         action: Action::Tool("pay.refund".into()),
         resource: Resource::Upstream("pay".into()),
         tool: Tool::named("refund".into()),
-        cost: None,
         mode: Mode::Enforce,
     };
     let item = Item::of(Part::json(body.to_owned().into(), Rules::strict(64)).unwrap());

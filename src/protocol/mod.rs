@@ -9,10 +9,10 @@ mod path;
 mod problem;
 mod proxy;
 mod relay;
+mod resume;
 mod reveal;
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use http::header::{CONTENT_TYPE, UPGRADE};
@@ -21,9 +21,9 @@ use http::{Method, Request, Response};
 use tokio_util::sync::CancellationToken;
 
 use crate::call::{Caller, Code, Mode, Name, Refusal};
-use crate::config::{Config, Endpoint, Protocol};
+use crate::config::{Callee, Config, Endpoint, Protocol};
 use crate::gateway::{Arrival, Gateway, Handled};
-use crate::identity::Identity;
+use crate::identity::{Client, Identity};
 use crate::memory::Memory;
 use crate::session::Claims;
 use crate::source::Problem;
@@ -38,13 +38,12 @@ use proxy::Proxy;
 pub struct Front {
     config: Arc<Config>,
     gateway: Arc<Gateway>,
-    identity: Identity,
+    identity: Arc<Identity>,
     memory: Memory,
     proxies: HashMap<Name, Proxy>,
     servers: HashMap<Name, Arc<mcp::Server>>,
     claims: Claims,
     budget: Budget,
-    draining: CancellationToken,
 }
 
 /// A request whose caller is known, with the routing prefix taken off its path.
@@ -58,46 +57,45 @@ struct Inbound {
 }
 
 impl Front {
-    /// `draining` ends the streams that only listen.
     pub fn new(
-        config: Arc<Config>,
         gateway: Arc<Gateway>,
-        identity: Identity,
+        identity: Arc<Identity>,
         store: Arc<dyn Store>,
-        draining: CancellationToken,
     ) -> Result<Self, Problem> {
+        let config = gateway.config.clone();
         let (mut proxies, mut servers) = (HashMap::new(), HashMap::new());
         for (name, upstream) in &config.upstreams {
             match (upstream.protocol, &upstream.endpoint) {
-                (Protocol::Http, Endpoint::Remote(remote)) => {
-                    drop(proxies.insert(name.clone(), Proxy::new(name, upstream, remote)?))
-                }
+                (Protocol::Http, Endpoint::Remote(remote)) => drop(proxies.insert(
+                    name.clone(),
+                    Proxy::new(name, upstream, remote, &store, &gateway.keys)?,
+                )),
                 _ => drop(servers.insert(
                     name.clone(),
-                    mcp::Server::new(name, upstream, &gateway, config.http)?.into(),
+                    mcp::Server::new(name, upstream, &gateway, &store)?.into(),
                 )),
             }
         }
         let (memory, claims) =
             (Memory::new(store.clone()), Claims::new(store, gateway.keys.clone()));
         let budget = Budget::new(config.http.max_in_flight);
-        Ok(Self { config, gateway, identity, memory, claims, proxies, servers, budget, draining })
+        Ok(Self { config, gateway, identity, memory, claims, proxies, servers, budget })
     }
 
     /// `hung_up` says that the client no longer waits for the reply's head.
     pub async fn serve(
         self: &Arc<Self>,
         request: Request<Body>,
-        peer: IpAddr,
+        client: &Client,
         hung_up: CancellationToken,
     ) -> Response<Body> {
-        problem::respond(self.route(request, peer, hung_up).await)
+        problem::respond(self.route(request, client, hung_up).await)
     }
 
     async fn route(
         self: &Arc<Self>,
         request: Request<Body>,
-        peer: IpAddr,
+        client: &Client,
         hung_up: CancellationToken,
     ) -> Handled<Response<Body>> {
         let (mut head, body) = request.into_parts();
@@ -107,15 +105,37 @@ impl Front {
         let body = Inflow::request(body, &head.headers, &self.budget);
         let mut path = Path::normalise(head.uri.path());
         let (session, first) = (path.take_session(), path.take_first().unwrap_or_default());
-        let server = self.servers.get(first.as_str());
-        let welcome = server.map_or(Ok(()), |_| mcp::check_origin(&head, &self.config));
-        let caller = match welcome.and_then(|()| self.identity.identify(&mut head, peer, session)) {
+        let welcome = self
+            .servers
+            .get(first.as_str())
+            .map_or(Ok(()), |_| mcp::check_origin(&head, &self.config));
+        let callee =
+            match self.config.upstreams.get(first.as_str()).and_then(|it| it.callee.as_ref()) {
+                Some(Callee::Local(agent)) => Some(agent),
+                _ => None,
+            };
+        let identified = async {
+            welcome?;
+            self.identity.identify(&mut head, client, session, callee).await
+        };
+        let caller = match identified.await {
             Ok(caller) => Arc::new(caller),
             Err(refusal) => return self.gateway.turn_away(arrival, None, refusal).await,
         };
-        let (agent, unsupported) = (caller.agent.clone(), unsupported(&head));
         let inbound = Inbound { arrival, caller, head, path, body, hung_up };
-        let refusal = match (unsupported, self.proxies.get(first.as_str()), server) {
+        if first == "v1" && inbound.path.segments.first().is_some_and(|it| it == "approvals") {
+            return Box::pin(resume::serve(self, inbound)).await;
+        }
+        self.dispatch(&first, inbound).await
+    }
+
+    /// `first` is the segment that has been taken off the path.
+    async fn dispatch(self: &Arc<Self>, first: &str, inbound: Inbound) -> Handled<Response<Body>> {
+        let refusal = match (
+            unsupported(&inbound.head),
+            self.proxies.get(first),
+            self.servers.get(first),
+        ) {
             (Some(refusal), ..) => refusal,
             (_, Some(proxy), _) => return proxy.serve(self, inbound).await,
             (_, _, Some(server)) => return Box::pin(server.serve(self, inbound)).await,
@@ -128,14 +148,14 @@ impl Front {
                 "the path starts with no upstream's name; it should be /{upstream}/... or /v1/...",
             ),
         };
-        self.gateway.turn_away(arrival, Some(agent), refusal).await
+        self.gateway.turn_away(inbound.arrival, Some(inbound.caller.agent.clone()), refusal).await
     }
 
-    /// Reads agents' tokens and upstreams' credentials again, and ends idle MCP servers.
+    /// Reads upstreams' credentials again, and ends idle MCP servers.
     pub fn upkeep(&self) -> Vec<Problem> {
         let proxies = self.proxies.values().map(|proxy| proxy.upstream.reread());
         let upstreams = proxies.chain(self.servers.values().map(|server| server.upkeep()));
-        self.identity.reread().into_iter().chain(upstreams.filter_map(Result::err)).collect()
+        upstreams.filter_map(Result::err).collect()
     }
 
     /// Ends the MCP servers that the gateway started.
@@ -147,11 +167,13 @@ impl Front {
         self.budget.used()
     }
 
-    fn mode(&self, caller: &Caller, upstream: Option<Mode>) -> Mode {
-        self.config.mode.overridden(
-            self.config.agents.get(&caller.agent).and_then(|agent| agent.mode),
-            upstream,
-        )
+    /// A call that is resumed goes only as its approval says, whatever the mode has become.
+    fn mode(&self, inbound: &Inbound, upstream: Option<Mode>) -> Mode {
+        let own = self.config.agents.get(&inbound.caller.agent).and_then(|agent| agent.mode);
+        inbound
+            .arrival
+            .approval
+            .map_or(self.config.mode.overridden(own, upstream), |_| Mode::Enforce)
     }
 }
 

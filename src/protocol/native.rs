@@ -4,17 +4,19 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{ALLOW, CONTENT_TYPE};
+use http::request::Parts;
 use http::{HeaderValue, Method, Response};
+use tokio_util::sync::CancellationToken;
 
 use super::problem::problem;
 use super::{Front, Inbound, path};
 use crate::call::{
-    Action, Call, Caller, Code, Decision, Item, Mode, Name, Part, Provenance, Refusal, Resource,
-    Subject, Tool,
+    Action, Call, Code, Decision, Item, Mode, Name, Part, Provenance, Refusal, Resource, Subject,
+    Tool,
 };
 use crate::clock::{self, Time};
 use crate::config::{Namespace, Tier};
-use crate::gateway::{Exchange, Handled, Target};
+use crate::gateway::{Exchange, Handled, Sent, Target};
 use crate::json::{Rules, Type, Value};
 use crate::memory::{ItemVersion, Memory, Slot};
 use crate::trace::{DecisionRecord, Receipt, Version, Versions};
@@ -27,30 +29,36 @@ pub(super) async fn serve(front: &Front, mut inbound: Inbound) -> Handled<Respon
         Ok(routed) => routed,
         Err(refusal) => return refuse(front, inbound, refusal, "GET, PUT, DELETE").await,
     };
-    let (mut item, mut ttl, mut flaw) = (Item::default(), None, None);
+    let (mut item, mut ttl, mut body, mut flaw) = (Item::default(), None, Bytes::new(), None);
     match read(front, &mut inbound, &action, &key).await {
         Ok(None) => {}
-        Ok(Some((value, given))) => (item, ttl) = (Item::of(value), given),
+        Ok(Some((value, given, whole))) => (item, ttl, body) = (Item::of(value), given, whole),
         Err(refusal) => flaw = Some(refusal),
     }
     item.key = Some(key.clone());
     let subject = Subject {
         // The gateway is the store here, so even shadow mode has nowhere to pass a bad request.
-        mode: if flaw.is_some() { Mode::Enforce } else { front.mode(&inbound.caller, None) },
+        mode: if flaw.is_some() { Mode::Enforce } else { front.mode(&inbound, None) },
         caller: inbound.caller.clone(),
         tool: Tool::named(action.name().into()),
         action: action.clone(),
         resource: Resource::Memory(namespace.clone()),
-        cost: None,
     };
     let value = item.parts.first().map(|part| part.raw().clone()).unwrap_or_default();
-    let (memory, caller) = (&front.memory, &*inbound.caller);
-    let operation =
-        Operation { memory, caller, action, namespace, key, value, ttl, slot: None, current: None };
-    front
-        .gateway
-        .handle(inbound.arrival, Call { subject, items: vec![item], flaw }, operation)
-        .await
+    let (memory, Inbound { arrival, head, hung_up, .. }) = (&front.memory, &inbound);
+    let request = (head, body, hung_up);
+    let operation = Operation {
+        memory,
+        request,
+        action,
+        namespace,
+        key,
+        value,
+        ttl,
+        slot: None,
+        current: None,
+    };
+    front.gateway.handle(*arrival, Call { subject, items: vec![item], flaw }, operation).await
 }
 
 /// `allowed` are the methods that the route takes.
@@ -78,7 +86,7 @@ fn route(front: &Front, inbound: &Inbound) -> Result<(Action, Name, String), Ref
         }
         _ => {
             return Err(unknown(
-                "there is no such route; there are /v1/memory/{namespace}/{key} and /v1/reveal",
+                "there is no such route; there are /v1/memory/{namespace}/{key}, /v1/reveal and /v1/approvals/{id}",
             ));
         }
     };
@@ -99,13 +107,13 @@ fn route(front: &Front, inbound: &Inbound) -> Result<(Action, Name, String), Ref
     Ok((action, namespace.clone(), path::decode(&key.join("/")).into_owned()))
 }
 
-/// The value and the lifetime of a write.
+/// The value and the lifetime of a write, and all of its body.
 async fn read(
     front: &Front,
     inbound: &mut Inbound,
     action: &Action,
     key: &str,
-) -> Result<Option<(Part, Option<Duration>)>, Refusal> {
+) -> Result<Option<(Part, Option<Duration>, Bytes)>, Refusal> {
     let malformed = |reason: &str| Refusal::new(Code::Malformed, reason);
     inbound.path.check(true)?;
     if key.len() > MAX_KEY {
@@ -135,12 +143,12 @@ async fn read(
     let ttl = root.and_then(|root| root.get("ttl")).filter(|ttl| ttl.ty() != Type::Null);
     let ttl = ttl.map(|ttl| clock::parse_duration(&ttl.as_str().unwrap_or_default()));
     let ttl = ttl.transpose().map_err(|error| malformed(&format!("`ttl`: {error}")))?;
-    Ok(Some((Part::json(body.raw().slice(value.span()), rules)?, ttl)))
+    Ok(Some((Part::json(body.raw().slice(value.span()), rules)?, ttl, body.raw().clone())))
 }
 
 struct Operation<'a> {
     memory: &'a Memory,
-    caller: &'a Caller,
+    request: (&'a Parts, Bytes, &'a CancellationToken),
     action: Action,
     namespace: Name,
     key: String,
@@ -154,6 +162,12 @@ struct Operation<'a> {
 impl Target for Operation<'_> {
     type Answer = Response<Body>;
     type Reply = Response<Body>;
+
+    fn sent(&self) -> Sent<'_> {
+        let (head, body, hung_up) = &self.request;
+        let settings = Vec::from_iter(self.ttl.map(|ttl| ("ttl", format!("{ttl:?}").into())));
+        Sent { settings, ..Sent::new(head, Some(body.clone()), hung_up) }
+    }
 
     async fn prepare(&mut self, record: &DecisionRecord) -> Result<Versions, Refusal> {
         let memory_key = record.memory_key.clone().unwrap_or_default();
@@ -186,7 +200,7 @@ impl Target for Operation<'_> {
             self.value = part.raw().clone();
         }
         if let Some(slot) = self.slot.take() {
-            let written = self.next_version(&slot, exchange.request(), receipt);
+            let written = self.next_version(&slot, exchange, receipt);
             self.memory.write(slot, &written, receipt).await?;
             if self.action == Action::Write {
                 exchange.answered(200);
@@ -224,12 +238,13 @@ impl Target for Operation<'_> {
 }
 
 impl Operation<'_> {
-    fn next_version(&self, slot: &Slot, record: &DecisionRecord, receipt: &Receipt) -> ItemVersion {
+    fn next_version(&self, slot: &Slot, exchange: &Exchange, receipt: &Receipt) -> ItemVersion {
+        let (caller, record) = (&exchange.subject().caller, exchange.request());
         let provenance = Provenance {
-            writer: self.caller.agent.clone(),
-            author: self.caller.author,
+            writer: caller.agent.clone(),
+            author: caller.author,
             session: record.session.clone().unwrap_or_default(),
-            labels: self.caller.labels.clone(),
+            labels: caller.labels.clone(),
             written_at: record.time,
             record: receipt.id().to_owned(),
             policy_version: record.policy_version.clone(),

@@ -3,7 +3,7 @@
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
 
-use crate::call::{Code, Decision, Executed, Refusal};
+use crate::call::{ApprovalId, Code, Decision, Executed, Refusal};
 use crate::gateway::Handled;
 use crate::upstream::{Body, full};
 
@@ -37,13 +37,16 @@ pub(super) fn problem(
         Code::Unauthenticated => {
             headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer realm=\"aegis\""))
         }
-        Code::Overloaded | Code::TraceUnavailable => {
+        Code::Overloaded | Code::TraceUnavailable | Code::IssuerUnavailable => {
             headers.insert(RETRY_AFTER, HeaderValue::from(1))
         }
         _ => None,
     };
-    if refusal.executed != Executed::No {
-        // Stripe's, OpenAI's and Anthropic's clients retry a 5xx by themselves unless told not to.
+    let wait = refusal.details.as_ref().and_then(|details| details.retry_after);
+    headers.extend(wait.map(|seconds| (RETRY_AFTER, seconds.into())));
+    if refusal.executed != Executed::No || wait > Some(60) {
+        // Stripe's, OpenAI's and Anthropic's clients retry by themselves unless told not to, and at
+        // once if they are asked to wait for over a minute.
         for name in ["x-should-retry", "stripe-should-retry"] {
             headers.insert(name, HeaderValue::from_static("false"));
         }
@@ -52,11 +55,12 @@ pub(super) fn problem(
 }
 
 pub(super) fn document(refusal: &Refusal, decision: Decision, record: Option<&str>) -> String {
-    let status = status(refusal.code);
-    serde_json::json!({
+    let (status, advice) =
+        (status(refusal.code), advise(refusal, |id| format!("POST /v1/approvals/{id}/resume")));
+    refusal.detail(serde_json::json!({
         "title": status.canonical_reason(),
         "status": status.as_u16(),
-        "detail": refusal.reason,
+        "detail": advice,
         "decision": decision,
         "code": refusal.code,
         "reason": refusal.reason,
@@ -64,15 +68,35 @@ pub(super) fn document(refusal: &Refusal, decision: Decision, record: Option<&st
         "executed": refusal.executed,
         "record": record,
         // API clients show this one.
-        "error": { "message": format!("Aegis: {}", refusal.reason), "type": "aegis_error", "code": refusal.code },
-    })
+        "error": { "message": format!("Aegis: {advice}"), "type": "aegis_error", "code": refusal.code },
+    }))
     .to_string()
+}
+
+/// The reason, and for a pending approval the two ways to go on.
+pub(super) fn advise(refusal: &Refusal, resume: impl FnOnce(ApprovalId) -> String) -> String {
+    let pending = refusal.details.as_ref().filter(|_| refusal.code == Code::ApprovalNeeded);
+    let Some(id) = pending.and_then(|details| details.approval_id) else {
+        return refusal.reason.clone();
+    };
+    format!(
+        "{}. Nothing was done yet, and approval {id} is waiting for a person. Later, send exactly the same call again, or {}",
+        refusal.reason.trim_end_matches('.'),
+        resume(id)
+    )
 }
 
 pub(super) fn status(code: Code) -> StatusCode {
     match code {
         // A pending approval is never 202, which store clients take for success.
         Code::ApprovalNeeded
+        | Code::ApprovalDenied
+        | Code::ApprovalUsed
+        | Code::ApprovalExpired
+        | Code::CannotHold
+        | Code::Suspended
+        | Code::OutOfScope
+        | Code::ChainTooDeep
         | Code::Forbidden
         | Code::NotPermitted
         | Code::PolicyError
@@ -84,6 +108,7 @@ pub(super) fn status(code: Code) -> StatusCode {
         Code::Unauthenticated => StatusCode::UNAUTHORIZED,
         Code::UnknownRoute
         | Code::NotFound
+        | Code::UnknownApproval
         | Code::UnknownMethod
         | Code::UnknownSession
         | Code::UnknownTask => StatusCode::NOT_FOUND,
@@ -95,14 +120,19 @@ pub(super) fn status(code: Code) -> StatusCode {
         | Code::Ambiguous
         | Code::TooDeep
         | Code::UnsupportedProtocol => StatusCode::BAD_REQUEST,
+        Code::Duplicate | Code::InProgress => StatusCode::CONFLICT,
+        Code::LimitExceeded | Code::TooManyApprovals => StatusCode::TOO_MANY_REQUESTS,
         Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Code::UnsupportedEncoding => StatusCode::UNSUPPORTED_MEDIA_TYPE,
         Code::ClientTimeout => StatusCode::REQUEST_TIMEOUT,
         Code::UpstreamUnreachable | Code::UpstreamFailed => StatusCode::BAD_GATEWAY,
         Code::UpstreamTimeout => StatusCode::GATEWAY_TIMEOUT,
-        Code::Overloaded | Code::TraceUnavailable | Code::StoreUnavailable => {
-            StatusCode::SERVICE_UNAVAILABLE
+        Code::Overloaded
+        | Code::TraceUnavailable
+        | Code::StoreUnavailable
+        | Code::IssuerUnavailable => StatusCode::SERVICE_UNAVAILABLE,
+        Code::Permitted | Code::Sanitized | Code::Approved | Code::Repeated => {
+            StatusCode::INTERNAL_SERVER_ERROR
         }
-        Code::Permitted | Code::Sanitized => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }

@@ -2,12 +2,14 @@
 
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::request::Parts;
 use http::{HeaderValue, Method, Response};
+use tokio_util::sync::CancellationToken;
 
 use super::media::{self, Media};
 use super::{Front, Inbound, native};
 use crate::call::{Action, Call, Code, Item, Mode, Part, Refusal, Resource, Subject, Tool};
-use crate::gateway::{Exchange, Handled, Target};
+use crate::gateway::{Exchange, Handled, Sent, Target};
 use crate::json::{self, Rules};
 use crate::trace::Receipt;
 use crate::upstream::{Body, full};
@@ -23,14 +25,13 @@ pub(super) async fn serve(front: &Front, mut inbound: Inbound) -> Handled<Respon
     };
     let subject = Subject {
         // Even shadow mode has nowhere to pass a bad request.
-        mode: if flaw.is_some() { Mode::Enforce } else { front.mode(&inbound.caller, None) },
+        mode: if flaw.is_some() { Mode::Enforce } else { front.mode(&inbound, None) },
         caller: inbound.caller.clone(),
         action: Action::Reveal,
         resource: Resource::Upstream(Resource::APPLICATION.into()),
         tool: Tool::named(Action::Reveal.name().into()),
-        cost: None,
     };
-    let answer = Answer(item.clone());
+    let answer = Answer { item: item.clone(), head: &inbound.head, hung_up: &inbound.hung_up };
     front.gateway.handle(inbound.arrival, Call { subject, items: vec![item], flaw }, answer).await
 }
 
@@ -53,11 +54,19 @@ async fn read(front: &Front, inbound: &mut Inbound) -> Result<Part, Refusal> {
 }
 
 /// The request's own content.
-struct Answer(Item);
+struct Answer<'a> {
+    item: Item,
+    head: &'a Parts,
+    hung_up: &'a CancellationToken,
+}
 
-impl Target for Answer {
+impl Target for Answer<'_> {
     type Answer = Response<Body>;
     type Reply = Response<Body>;
+
+    fn sent(&self) -> Sent<'_> {
+        Sent::new(self.head, None, self.hung_up)
+    }
 
     async fn forward(
         self,
@@ -66,7 +75,7 @@ impl Target for Answer {
         exchange: &mut Exchange,
     ) -> Result<Response<Body>, Refusal> {
         exchange.answered(200);
-        let item = opened.and_then(|mut items| items.pop()).unwrap_or(self.0);
+        let item = opened.and_then(|mut items| items.pop()).unwrap_or(self.item);
         let is_json = item.arguments().next().is_some();
         let body = item.parts.first().map_or_else(Bytes::new, |part| part.raw().clone());
         let mut response = Response::new(full(body));

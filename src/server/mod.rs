@@ -4,52 +4,49 @@ mod activity;
 mod admin;
 mod detach;
 mod listener;
+mod node;
+mod notify;
 mod upkeep;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use arc_swap::ArcSwap;
 use tokio::runtime::Runtime;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use admin::Unattended;
+
 use crate::config::Config;
-use crate::dlp::Scanner;
-use crate::gateway::Gateway;
-use crate::handles::Vault;
-use crate::identity::Identity;
-use crate::keys::DataFolder;
+use crate::identity::{Client, Identity};
+use crate::keys::{DataFolder, Layout};
 use crate::policy::{PolicySet, Stamp};
 use crate::protocol::Front;
 use crate::source::Problem;
-use crate::state::Embedded;
 use crate::telemetry::Telemetry;
-use crate::trace::{Checked, Trace};
 use crate::upstream::boxed;
 use detach::Detachable;
-use listener::Listener;
+use listener::{Certificates, Listener};
+use node::Node;
 
 pub struct Server {
     pub listen: SocketAddr,
+    pub admin_listen: SocketAddr,
     pub runtime: Runtime,
-    node: Arc<Node>,
+    serving: Arc<Serving>,
 }
 
 /// What the listeners and the background work share.
-struct Node {
-    config: Arc<Config>,
-    data: DataFolder,
-    gateway: Arc<Gateway>,
-    store: Arc<Embedded>,
+struct Serving {
+    node: Arc<Node>,
     front: Arc<Front>,
+    certificates: Vec<Arc<Certificates>>,
     /// Calls outlive a client that hangs up, so connections alone do not bound them.
     calls: Arc<Semaphore>,
     /// Connections of agents, and calls.
     tasks: TaskTracker,
-    draining: CancellationToken,
 }
 
 impl Server {
@@ -78,31 +75,50 @@ impl Server {
         runtime: Runtime,
     ) -> Result<Self, Problem> {
         let inside = runtime.enter();
-        let identity = Identity::new(config.clone())?;
+        let identity =
+            Identity::new(config.clone(), Layout(config.data_dir.clone()).admin_token())?;
+        identity.reread().into_iter().next().map_or(Ok(()), Err)?;
+        let channels = notify::channels(&config.approvals)?;
         let data = DataFolder::open(&config.data_dir)?;
         let agents = Listener::bind(config.listen, config.tls.as_ref(), config.http)?;
         let admin = Listener::bind(config.admin_listen, config.admin_tls.as_ref(), config.http)?;
         let (listen, admin_listen) = (agents.address, admin.address);
-        let mut node = Node::open(config, data, identity, policies)?;
-        node.data.announce(listen)?;
+        let telemetry = Telemetry::start(&config.telemetry)?;
+        let mut node = runtime.block_on(Node::open(config, data, identity, policies, telemetry))?;
+        let front = Front::new(node.gateway.clone(), node.identity.clone(), node.store.clone())?;
+        node.data.announce(listen, admin_listen)?;
         let node = Arc::new(node);
+        let serving = Arc::new(Serving {
+            front: front.into(),
+            certificates: [&agents, &admin]
+                .iter()
+                .filter_map(|it| it.certificates.clone())
+                .collect(),
+            calls: Arc::new(Semaphore::new(node.config.http.max_connections)),
+            tasks: TaskTracker::new(),
+            node: node.clone(),
+        });
 
-        upkeep::start(&node, stamp)?;
-        let router = admin::router(node.clone());
+        upkeep::start(&serving, stamp)?;
+        let slack = notify::start(&node, channels);
+        let router = admin::router(&serving, slack);
         runtime.spawn(admin.serve(
             TaskTracker::new(),
             CancellationToken::new(),
-            move |request, _| admin::serve(router.clone(), request),
+            move |request, _| admin::serve(router.clone(), request.map(axum::body::Body::new)),
         ));
-        let (tasks, draining, front) = (node.tasks.clone(), node.draining.clone(), node.clone());
+        let (tasks, draining, front) =
+            (serving.tasks.clone(), node.gateway.draining.clone(), serving.clone());
         runtime.spawn(
-            agents.serve(tasks, draining, move |request, peer| front.clone().serve(request, peer)),
+            agents.serve(tasks, draining, move |request, client| {
+                front.clone().serve(request, client)
+            }),
         );
         let policy_version = node.gateway.policies.load().version().to_string();
         let origin = &node.gateway.trace.verifier().origin;
         tracing::info!(%listen, %admin_listen, policy_version, origin, "listening");
         drop(inside);
-        Ok(Self { listen, runtime, node })
+        Ok(Self { listen, admin_listen, runtime, serving })
     }
 
     /// Returns once no agent has had a connection for `period`.
@@ -110,87 +126,44 @@ impl Server {
         let mut since = Instant::now();
         while since.elapsed() < period {
             tokio::time::sleep(period.min(Duration::from_secs(1)) / 10).await;
-            since = if self.node.tasks.is_empty() { since } else { Instant::now() };
+            since = if self.serving.tasks.is_empty() { since } else { Instant::now() };
         }
     }
 
     /// Stops accepting and lets calls finish, until the drain timeout or `hurry`. A call that is
     /// cut off gets the outcome `unknown`.
     pub fn stop(self, hurry: impl Future<Output = ()>) {
-        let Self { runtime, node, .. } = self;
+        let Self { runtime, serving, .. } = self;
+        let Serving { node, front, tasks, .. } = &*serving;
         tracing::info!("draining");
-        node.draining.cancel();
-        node.tasks.close();
+        node.gateway.draining.cancel();
+        tasks.close();
         runtime.block_on(async {
             tokio::select! {
-                () = node.tasks.wait() => {}
+                () = tasks.wait() => {}
                 () = hurry => {}
                 () = tokio::time::sleep(node.config.http.drain_timeout) => tracing::warn!("the drain timed out"),
             }
-            let _ = tokio::time::timeout(Duration::from_secs(3), node.front.close()).await;
+            let _ = tokio::time::timeout(Duration::from_secs(3), front.close()).await;
         });
         runtime.shutdown_timeout(Duration::from_secs(1));
-        node.store.close();
-        node.gateway.trace.close();
-        if let Some(spans) = &node.gateway.telemetry.spans {
-            spans.close();
-        }
+        node.close();
         tracing::info!("stopped");
     }
 }
 
-impl Node {
-    fn open(
-        config: Arc<Config>,
-        data: DataFolder,
-        identity: Identity,
-        policies: PolicySet,
-    ) -> Result<Self, Problem> {
-        let scanner = Scanner::new(&config.dlp)?;
-        let telemetry = Telemetry::start(&config.telemetry)?;
-        let checked = Checked::read(&data)?;
-        let (store, torn) =
-            Embedded::open(&data, config.trace, checked.last_write, checked.size())?;
-        let trace = Trace::open(checked, config.trace)?;
-        if torn > 0 {
-            trace.torn_tail_cut("journal", torn);
-        }
-        data.finish_setup()?;
-        let (policies, keys, store) =
-            (ArcSwap::from_pointee(policies), data.keys.clone(), Arc::new(store));
-        let vault = Vault::new(store.clone(), keys.clone(), config.handles);
-        let gateway = Arc::new(Gateway { policies, scanner, vault, keys, trace, telemetry });
-        let draining = CancellationToken::new();
-        Ok(Self {
-            front: Front::new(
-                config.clone(),
-                gateway.clone(),
-                identity,
-                store.clone(),
-                draining.clone(),
-            )?
-            .into(),
-            calls: Arc::new(Semaphore::new(config.http.max_connections)),
-            tasks: TaskTracker::new(),
-            draining,
-            config,
-            data,
-            gateway,
-            store,
-        })
-    }
-
+impl Serving {
     async fn serve(
         self: Arc<Self>,
         request: listener::Request,
-        peer: SocketAddr,
+        client: Client,
     ) -> listener::Response {
         let place = self.calls.clone().acquire_owned().await;
         let (tasks, hung_up) = (self.tasks.clone(), CancellationToken::new());
         let _on_drop = hung_up.clone().drop_guard();
         let call = Box::pin(async move {
             let _place = place;
-            self.front.serve(request.map(boxed), peer.ip(), hung_up).await
+            self.front.serve(request.map(boxed), &client, hung_up).await
         });
         Detachable::new(call, tasks).await
     }

@@ -2,34 +2,37 @@
 //! older part of the trace.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::Node;
+use super::{Node, Serving};
 use crate::clock::Time;
 use crate::policy::{PolicySet, Stamp};
 use crate::source::Problem;
-use crate::state::Store;
 use crate::trace::{Event, Stored};
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
+const FORGET_EVERY: Duration = Duration::from_secs(60);
 const PURGE_EVERY: Duration = Duration::from_secs(3600);
 
 /// `loaded` is the policy folder as it was before the set in force was read.
-pub(super) fn start(node: &Arc<Node>, loaded: Stamp) -> Result<(), Problem> {
+pub(super) fn start(serving: &Arc<Serving>, loaded: Stamp) -> Result<(), Problem> {
+    let node = &serving.node;
     announce(node, &node.gateway.policies.load());
-    let spawn = |name: &str, work: Box<dyn FnOnce(&Node) + Send>| {
-        let node = node.clone();
+    let spawn = |name: &str, work: Box<dyn FnOnce(&Serving) + Send>| {
+        let serving = serving.clone();
         let thread = std::thread::Builder::new()
             .name(name.into())
             .stack_size(8 << 20)
-            .spawn(move || work(&node));
+            .spawn(move || work(&serving));
         thread.map(drop).map_err(|error| Problem::error(format!("cannot start a thread: {error}")))
     };
-    spawn("reload", Box::new(|node| watch_files(node, loaded)))?;
+    spawn("reload", Box::new(|serving| watch_files(serving, loaded)))?;
+    spawn("ledger", Box::new(|serving| keep_books(&serving.node)))?;
     if !node.data.is_new {
-        spawn("verify", Box::new(verify_trace))?;
+        spawn("verify", Box::new(|serving| verify_trace(&serving.node)))?;
     }
-    let store = node.store.clone();
+    let (store, identity) = (node.store.clone(), node.identity.clone());
+    tokio::spawn(async move { identity.follow_keys().await });
     tokio::spawn(async move {
         loop {
             tokio::time::sleep(PURGE_EVERY).await;
@@ -40,9 +43,30 @@ pub(super) fn start(node: &Arc<Node>, loaded: Stamp) -> Result<(), Problem> {
     Ok(())
 }
 
-fn watch_files(node: &Node, mut loaded: Stamp) {
+/// Saves the ledger when the trace has moved on to another segment.
+fn keep_books(node: &Node) {
+    let (mut saved_at, mut forgot) = (0, Instant::now());
+    while !node.gateway.draining.is_cancelled() {
+        std::thread::sleep(LOOK_EVERY);
+        if forgot.elapsed() > FORGET_EVERY {
+            node.forget_expired(Time::now());
+            forgot = Instant::now();
+        }
+        let newest = node.data.layout.trace().mark().map_or(saved_at, |mark| mark.segment);
+        if std::mem::replace(&mut saved_at, newest) != newest
+            && let Err(problem) = node.save_ledger()
+        {
+            tracing::warn!(
+                problem = problem.brief(),
+                "cannot save the ledger; the next start will read more of the trace"
+            );
+        }
+    }
+}
+
+fn watch_files(Serving { node, front, certificates, .. }: &Serving, mut loaded: Stamp) {
     let (mut previous, mut complaints) = (loaded.clone(), Vec::new());
-    while !node.draining.is_cancelled() {
+    while !node.gateway.draining.is_cancelled() {
         std::thread::sleep(LOOK_EVERY);
         // An editor empties a file before it writes it. A set that lacks its `forbid`s for that
         // moment must never be loaded, so the files have to stand still before and while they are read.
@@ -56,9 +80,12 @@ fn watch_files(node: &Node, mut loaded: Stamp) {
         }
         previous = stamp;
 
-        let current: Vec<_> = node.front.upkeep().iter().map(Problem::brief).collect();
+        node.gateway.summarise_refusals(false);
+        let certificates = certificates.iter().filter_map(|files| files.reread().err());
+        let problems = node.identity.reread().into_iter().chain(front.upkeep()).chain(certificates);
+        let current: Vec<_> = problems.map(|problem| problem.brief()).collect();
         for problem in current.iter().filter(|problem| !complaints.contains(*problem)) {
-            tracing::error!(problem, "cannot renew a token");
+            tracing::error!(problem, "cannot renew a token or a key");
         }
         complaints = current;
     }

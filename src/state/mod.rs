@@ -7,6 +7,8 @@ mod embedded;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 pub use embedded::Embedded;
 
@@ -21,7 +23,6 @@ pub trait Store: Send + Sync + std::fmt::Debug {
     async fn get_many(&self, keys: Vec<String>, now: Time) -> Result<Vec<Option<Entry>>, Error>;
 
     /// At most `limit` entries that start with `prefix` and sort after `after`, in order.
-    #[cfg_attr(not(test), expect(dead_code, reason = "only the contract suite lists entries"))]
     async fn scan(
         &self,
         prefix: String,
@@ -36,6 +37,45 @@ pub trait Store: Send + Sync + std::fmt::Debug {
 
     /// Forgets the entries whose time has passed, and counts them.
     async fn purge(&self, now: Time) -> Result<usize, Error>;
+}
+
+/// Entries whose values are JSON.
+impl dyn Store + '_ {
+    pub async fn read<T: DeserializeOwned>(&self, key: String) -> Result<Option<T>, Error> {
+        let entry = self.get_many(vec![key], Time::now()).await?.pop().flatten();
+        entry.as_ref().map(Entry::parse).transpose()
+    }
+
+    pub async fn read_all<T: DeserializeOwned>(&self, prefix: &str) -> Result<Vec<T>, Error> {
+        let (mut all, mut after) = (Vec::new(), String::new());
+        loop {
+            let page = self.scan(prefix.to_owned(), after, 1000, Time::now()).await?;
+            let Some((last, _)) = page.last() else { return Ok(all) };
+            after = last.clone();
+            page.iter().try_for_each(|(_, entry)| entry.parse().map(|value| all.push(value)))?;
+        }
+    }
+
+    pub async fn write(&self, change: Change, receipt: &Receipt) -> Result<(), Error> {
+        self.commit(vec![change], receipt, Time::now()).await
+    }
+}
+
+impl Entry {
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        serde_json::from_slice(&self.value).or(Err(Error::Unavailable))
+    }
+}
+
+impl Change {
+    pub fn put(key: String, value: &impl Serialize, expires: Option<Time>) -> Result<Self, Error> {
+        let value = serde_json::to_vec(value).or(Err(Error::Unavailable))?.into();
+        Ok(Self { key, condition: Condition::None, operation: Operation::Put { value, expires } })
+    }
+
+    pub fn delete(key: String) -> Self {
+        Self { key, condition: Condition::None, operation: Operation::Delete }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

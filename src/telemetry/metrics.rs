@@ -12,8 +12,8 @@ use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 use smol_str::SmolStr;
 
-use crate::call::Name;
-use crate::trace::{DecisionRecord, Outcome, Trace};
+use crate::call::{Executed, Name};
+use crate::trace::{DecisionRecord, OutcomeRecord, Trace};
 
 type One = [(&'static str, &'static str); 1];
 
@@ -25,6 +25,11 @@ pub struct Metrics {
     reloads: Family<One, Counter>,
     decision_seconds: Histogram,
     call_seconds: Histogram,
+    estimated: Family<ActionLabel, Counter<f64, AtomicU64>>,
+    settled: Family<ActionLabel, Counter<f64, AtomicU64>>,
+    approval_seconds: Family<One, Histogram, fn() -> Histogram>,
+    notifications: Family<[(&'static str, &'static str); 2], Counter>,
+    pub refusals_summarised: Counter,
     pub policy_stale: Gauge,
     pub trace_damaged: Gauge,
     pub(super) spans_exported: Counter,
@@ -43,6 +48,24 @@ struct DecisionLabels {
 struct OutcomeLabels {
     action: Text,
     outcome: &'static str,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct ActionLabel {
+    action: Text,
+}
+
+/// What is measured when the metrics are asked for.
+#[derive(Debug, Default)]
+pub struct Levels {
+    pub in_flight: usize,
+    pub held: usize,
+    /// By agent.
+    pub pending: Family<[(&'static str, String); 1], Gauge>,
+    /// By limit, measure, counter and whether it is enforced.
+    pub used: Family<[(&'static str, String); 4], Gauge<f64, AtomicU64>>,
+    /// By limit and measure.
+    pub most: Family<[(&'static str, String); 2], Gauge<f64, AtomicU64>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -71,6 +94,15 @@ impl Metrics {
             reloads: Family::default(),
             decision_seconds: seconds(),
             call_seconds: seconds(),
+            estimated: Family::default(),
+            settled: Family::default(),
+            approval_seconds: Family::new_with_constructor(|| {
+                Histogram::new([
+                    1.0, 5.0, 15.0, 30.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0,
+                ])
+            }),
+            notifications: Family::default(),
+            refusals_summarised: Counter::default(),
             policy_stale: Gauge::default(),
             trace_damaged: Gauge::default(),
             spans_exported: Counter::default(),
@@ -100,11 +132,27 @@ impl Metrics {
         }
     }
 
-    pub fn finished(&self, action: &str, outcome: Outcome, duration: Duration) {
+    pub fn finished(&self, request: &DecisionRecord, outcome: &OutcomeRecord, duration: Duration) {
+        let action = Text((*request.action).into());
+        if let Some(estimate) = request.cost.filter(|_| outcome.executed != Executed::No) {
+            let label = ActionLabel { action: action.clone() };
+            self.estimated.get_or_create(&label).inc_by(estimate.approximate());
+            self.settled
+                .get_or_create(&label)
+                .inc_by(outcome.cost.unwrap_or(estimate).approximate());
+        }
         self.outcomes
-            .get_or_create(&OutcomeLabels { action: Text(action.into()), outcome: outcome.name() })
+            .get_or_create(&OutcomeLabels { action, outcome: outcome.outcome.name() })
             .inc();
         self.call_seconds.observe(duration.as_secs_f64());
+    }
+
+    pub fn approval_decided(&self, status: &'static str, after: Duration) {
+        self.approval_seconds.get_or_create(&[("status", status)]).observe(after.as_secs_f64());
+    }
+
+    pub fn notified(&self, channel: &'static str, result: &'static str) {
+        self.notifications.get_or_create(&[("channel", channel), ("result", result)]).inc();
     }
 
     pub fn reloaded(&self, accepted: bool) {
@@ -115,7 +163,7 @@ impl Metrics {
     }
 
     /// The metrics in the OpenMetrics text format.
-    pub fn render(&self, trace: &Trace, policy_version: &Name, in_flight: usize) -> String {
+    pub fn render(&self, trace: &Trace, policy_version: &Name, levels: Levels) -> String {
         let (mut all, counters) = (Registry::with_prefix("aegis"), trace.counters());
         let count = |counter: &AtomicU64| ConstCounter::new(counter.load(Relaxed));
         all.register("decisions", "Decisions recorded", self.decisions.clone());
@@ -131,7 +179,40 @@ impl Metrics {
             self.decision_seconds.clone(),
         );
         all.register("call_seconds", "From arrival until the outcome", self.call_seconds.clone());
-        all.register("in_flight_bytes", "Bodies held in memory", ConstGauge::new(in_flight as i64));
+        all.register(
+            "in_flight_bytes",
+            "Bodies held in memory",
+            ConstGauge::new(levels.in_flight as i64),
+        );
+        all.register(
+            "cost_estimated",
+            "What was reserved for calls that were sent",
+            self.estimated.clone(),
+        );
+        all.register(
+            "cost_settled",
+            "What those calls were charged in the end",
+            self.settled.clone(),
+        );
+        all.register("limit_used", "What is used of a limit", levels.used);
+        all.register("limit_max", "What a limit allows", levels.most);
+        all.register("approvals_pending", "Approvals that wait for a person", levels.pending);
+        all.register(
+            "approvals_held_calls",
+            "Calls that are being held",
+            ConstGauge::new(levels.held as i64),
+        );
+        all.register(
+            "approval_seconds",
+            "From asking until the decision",
+            self.approval_seconds.clone(),
+        );
+        all.register("notifications", "Attempts to tell approvers", self.notifications.clone());
+        all.register(
+            "refusals_summarised",
+            "Refusals counted in place of a record each",
+            self.refusals_summarised.clone(),
+        );
         all.register(
             "policy",
             "The policy set in force",

@@ -12,7 +12,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 pub use link::Link;
-pub use metrics::Metrics;
+pub use metrics::{Levels, Metrics};
 pub use spans::{Span, Spans};
 
 use crate::config::{self, LogLevel};
@@ -26,6 +26,10 @@ pub struct Telemetry {
 }
 
 impl Telemetry {
+    pub fn without_spans() -> Self {
+        Self { metrics: Metrics::new().into(), spans: None }
+    }
+
     pub fn start(config: &config::Telemetry) -> Result<Self, Problem> {
         let metrics = Arc::new(Metrics::new());
         let settings = otlp::Settings::resolve(config)?;

@@ -118,7 +118,7 @@ impl Settings {
                     Roots::System => {
                         builder.with_tls_config(ClientTlsConfig::new().with_native_roots())
                     }
-                    Roots::File(path) => {
+                    Roots::File(path) | Roots::Own(path) => {
                         let pem = read_text(path)
                             .map_err(|error| failed(&format!("{}: {error}", path.display())))?;
                         builder.with_tls_config(

@@ -116,7 +116,12 @@ impl Spans {
 impl Link {
     /// The link of a span below this one.
     pub fn child(self) -> Self {
-        Self { parent: self.span, span: self.span.map(|_| new_span_id()), ..self }
+        Self { parent: self.span, ..self.sibling() }
+    }
+
+    /// Another span of ours under the same parent.
+    pub fn sibling(self) -> Self {
+        Self { span: self.span.map(|_| new_span_id()), ..self }
     }
 }
 

@@ -3,6 +3,7 @@
 //! [`Trace`] is the handle that calls write through. One thread commits whatever is waiting, with
 //! one signature and one sync a batch, and only that thread can make a [`Receipt`].
 
+mod encode;
 mod log;
 mod merkle;
 mod note;
@@ -26,7 +27,8 @@ pub use note::{Checkpoint, Verifier};
 pub use proof::Proof;
 pub use read::{Fault, Stored};
 pub use record::{
-    DecisionRecord, Event, HandleCounts, Outcome, OutcomeRecord, Reveal, Summary, Version, Versions,
+    Approver, Charge, Claim, ClaimSort, DecisionRecord, Event, HandleCounts, OperatorRecord,
+    Outcome, OutcomeRecord, Reveal, Summary, SummaryRecord, Version, Versions,
 };
 pub use tiles::{export, verify_export};
 pub use writer::Receipt;
@@ -36,8 +38,8 @@ use crate::clock::Time;
 use crate::config;
 use crate::source::Problem;
 use crate::sync::lock;
+use encode::Encoded;
 use queue::{Effect, Entry, Queue};
-use record::Encoded;
 
 #[derive(Debug)]
 pub struct Trace {
@@ -66,6 +68,13 @@ pub struct Counters {
     pub dropped: AtomicU64,
 }
 
+#[derive(Serialize)]
+struct Timed {
+    time: Time,
+    #[serde(flatten)]
+    event: Event,
+}
+
 impl Trace {
     /// Recovers a trace and starts its writer.
     pub fn open(checked: Checked, settings: config::Trace) -> Result<Self, Problem> {
@@ -92,13 +101,34 @@ impl Trace {
 
     /// Returns once the record is on disk under a signed checkpoint.
     pub async fn commit(&self, record: &DecisionRecord) -> Result<Receipt, Refusal> {
+        self.commit_as(
+            "decision",
+            record,
+            if record.admitted { Effect::Opens } else { Effect::None },
+        )
+        .await
+    }
+
+    pub async fn commit_operation(&self, record: &OperatorRecord) -> Result<Receipt, Refusal> {
+        self.commit_as("operator", record, Effect::None).await
+    }
+
+    pub async fn commit_event(&self, event: Event) -> Result<Receipt, Refusal> {
+        self.commit_as("event", &Timed { time: Time::now(), event }, Effect::None).await
+    }
+
+    async fn commit_as(
+        &self,
+        kind: &'static str,
+        record: &impl Serialize,
+        effect: Effect,
+    ) -> Result<Receipt, Refusal> {
         let unavailable = || {
             self.shared.counters.refused.fetch_add(1, Ordering::Relaxed);
             Refusal::new(Code::TraceUnavailable, "the trace cannot be written, so nothing was done")
         };
         let (waiter, mut receipt) = oneshot::channel();
-        let effect = if record.admitted { Effect::Opens } else { Effect::None };
-        let record = Encoded::new("decision", record).map_err(|_| unavailable())?;
+        let record = Encoded::new(kind, record).map_err(|_| unavailable())?;
         let queue = &self.shared.queue;
         if queue.is_stuck(self.timeout) {
             return Err(unavailable());
@@ -130,13 +160,11 @@ impl Trace {
         self.shared.enqueue("outcome", record, Effect::Closes(record.call));
     }
 
+    pub fn summary(&self, record: &SummaryRecord) {
+        self.shared.enqueue("summary", record, Effect::None);
+    }
+
     pub fn event(&self, event: Event) {
-        #[derive(Serialize)]
-        struct Timed {
-            time: Time,
-            #[serde(flatten)]
-            event: Event,
-        }
         self.shared.enqueue("event", &Timed { time: Time::now(), event }, Effect::None);
     }
 
@@ -147,6 +175,11 @@ impl Trace {
 
     pub fn verifier(&self) -> &Verifier {
         &self.shared.verifier
+    }
+
+    /// `ORIGIN:SEQ`.
+    pub fn id(&self, seq: u64) -> String {
+        self.shared.id(seq)
     }
 
     /// The newest checkpoint that is on disk, as a signed note.
@@ -174,6 +207,10 @@ impl Trace {
 }
 
 impl Shared {
+    fn id(&self, seq: u64) -> String {
+        [&self.verifier.origin, ":", &seq.to_string()].concat()
+    }
+
     fn enqueue(&self, kind: &'static str, record: &impl Serialize, effect: Effect) {
         let entry = Encoded::new(kind, record).map(|record| Entry { record, effect, waiter: None });
         if !entry.is_ok_and(|entry| self.queue.push(entry).is_some()) {

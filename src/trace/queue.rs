@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 use super::Receipt;
-use super::record::Encoded;
+use super::encode::Encoded;
 use crate::sync::lock;
 
 /// Past this, calls are refused. Outcomes get as much again, since their calls have been sent.

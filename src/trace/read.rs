@@ -85,6 +85,15 @@ impl Stored {
         Walk::enter(self.clone(), 0)
     }
 
+    /// The `seq` of the first record of each segment, in order.
+    pub fn segments(&self) -> &[u64] {
+        &self.segments
+    }
+
+    pub fn walk_from(&self, segment: u64) -> Result<Walk, Fault> {
+        Walk::enter(self.clone(), segment)
+    }
+
     /// Starts at the first record of the newest segment.
     pub fn walk_newest(&self) -> Result<Walk, Fault> {
         Walk::enter(self.clone(), self.segments.last().copied().unwrap_or_default())

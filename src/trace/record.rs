@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use crate::call::{Code, Cost, Decision, Executed, Kind, Label, Name, Unread, Verdict};
+use crate::call::{
+    ApprovalId, Code, Cost, Decision, Details, Executed, Kind, Label, Name, Spent, Unread, Verdict,
+};
 use crate::clock::Time;
-
-/// A tile's entry has a 16-bit length. The rest is room for what the writer puts in front.
-const MAX_BODY: usize = 65_535 - 128;
+use crate::config::Role;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct DecisionRecord {
@@ -20,6 +20,12 @@ pub struct DecisionRecord {
     pub resource: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tool: Option<Name>,
+    /// Budgets are rebuilt from this and from `claims`. They are the first lists, so that they
+    /// never run on into a continuation.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub limits: Vec<Charge>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub claims: Vec<Claim>,
     #[serde(flatten)]
     pub verdict: Verdict,
     pub enforced: bool,
@@ -36,6 +42,12 @@ pub struct DecisionRecord {
     pub session: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
+    /// Absent for an agent's own token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credential: Option<String>,
+    /// Those that the credential gave.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub groups: BTreeSet<Name>,
     /// For a decision on a reply or on a handle, the decision on its request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub call: Option<u64>,
@@ -57,6 +69,16 @@ pub struct DecisionRecord {
     pub chain: Vec<Name>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost: Option<Cost>,
+    /// As the rules saw it.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub spent: BTreeMap<Name, Spent>,
+    #[serde(flatten)]
+    pub details: Option<Box<Details>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub approvers: Vec<Approver>,
+    /// For a call into an agent, the session that its chain was bound to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub callee_session: Option<String>,
     #[serde(flatten)]
     pub versions: Versions,
     /// The names and types of the top-level arguments.
@@ -65,6 +87,74 @@ pub struct DecisionRecord {
     /// The call goes on to its target, so an outcome will follow.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub admitted: bool,
+}
+
+/// A counter that a call is charged to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Charge {
+    /// The limit's.
+    pub id: Name,
+    /// Such as `agent=billing`.
+    pub counter: String,
+}
+
+/// Something that only one call may have.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Claim {
+    pub sort: ClaimSort,
+    /// A keyed hash, or an approval's id.
+    pub key: String,
+    pub expires: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClaimSort {
+    Once,
+    OneAtATime,
+    Approval,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Approver {
+    pub operator: Name,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub comment: Option<String>,
+    /// The id of the record of their decision.
+    pub record: String,
+}
+
+/// What an operator did, or was refused.
+#[derive(Debug, Serialize)]
+pub struct OperatorRecord {
+    pub time: Time,
+    pub operator: Name,
+    pub role: Role,
+    /// `token`, `jwt` or `slack`.
+    pub via: &'static str,
+    pub action: &'static str,
+    /// What it was done to: names from the config, ids and keyed hashes.
+    #[serde(flatten)]
+    pub object: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refused: Option<String>,
+}
+
+/// Refusals that were counted in place of being recorded one by one.
+#[derive(Clone, Debug, Serialize)]
+pub struct SummaryRecord {
+    /// Of the last of them.
+    pub time: Time,
+    pub since: Time,
+    pub count: u64,
+    pub agent_id: Option<Name>,
+    pub action: Name,
+    pub decision: Decision,
+    pub code: Code,
+    pub reason: String,
+    pub policy_ids: Vec<Name>,
+    /// The id of the newest record of such a refusal.
+    pub like: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -126,6 +216,12 @@ pub struct OutcomeRecord {
     pub reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_us: Option<u64>,
+    /// What the call is charged in the end, where its reply tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost: Option<Cost>,
+    /// The tool asked for input, and is to be called again with it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub needs_input: bool,
     /// The kinds found in the reply.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub dlp: BTreeSet<Kind>,
@@ -174,6 +270,8 @@ impl OutcomeRecord {
             code: None,
             reason: None,
             duration_us: None,
+            cost: None,
+            needs_input: false,
             dlp: BTreeSet::new(),
             unscanned: false,
             unscanned_parts: Vec::new(),
@@ -213,6 +311,12 @@ pub enum Event {
     DamageFound {
         fault: String,
     },
+    /// A channel has taken a message about an approval.
+    Notified {
+        approval_id: ApprovalId,
+        channel: &'static str,
+        status: &'static str,
+    },
 }
 
 /// The fields by which records are told apart when they are read back.
@@ -229,110 +333,4 @@ pub struct Summary {
     pub admitted: bool,
     pub executed: Option<Executed>,
     pub versions_written: Option<serde::de::IgnoredAny>,
-}
-
-/// A record as JSON, still without its `seq`. What does not fit is in `continuations`.
-#[derive(Debug)]
-pub(super) struct Encoded {
-    pub kind: &'static str,
-    pub body: Vec<u8>,
-    pub continuations: Vec<Vec<u8>>,
-}
-
-impl Encoded {
-    pub fn new(kind: &'static str, record: &impl Serialize) -> serde_json::Result<Self> {
-        let mut body = Vec::with_capacity(640);
-        serde_json::to_writer(&mut body, record)?;
-        if body.len() <= MAX_BODY {
-            return Ok(Self { kind, body, continuations: Vec::new() });
-        }
-        let mut bodies = split(serde_json::from_slice(&body)?).into_iter();
-        let body = serde_json::to_vec(&bodies.next())?;
-        let continuations =
-            bodies.map(|body| serde_json::to_vec(&body)).collect::<Result<_, _>>()?;
-        Ok(Self { kind, body, continuations })
-    }
-
-    pub fn len(&self) -> usize {
-        self.continuations.iter().chain([&self.body]).map(|body| body.len() + 128).sum()
-    }
-}
-
-/// Spreads a record over several. Scalars stay in the first; lists and maps run on, and a reader
-/// joins them by their paths.
-fn split(record: Map<String, Value>) -> Vec<Map<String, Value>> {
-    let mut first = record;
-    let mut elements = Vec::new();
-    for (name, value) in &mut first {
-        take_elements(value, &mut vec![name.clone()], &mut elements);
-    }
-    let mut room = MAX_BODY.saturating_sub(Value::Object(first.clone()).to_string().len());
-    let (mut records, mut current) = (Vec::new(), first);
-    for (path, element, in_list) in elements {
-        let size =
-            element.to_string().len() + path.iter().map(|name| name.len() * 2 + 8).sum::<usize>();
-        if size > room {
-            records.push(std::mem::take(&mut current));
-            room = MAX_BODY;
-        }
-        room = room.saturating_sub(size);
-        put(&mut current, &path, element, in_list);
-    }
-    records.push(current);
-    records
-}
-
-type Element = (Vec<String>, Value, bool);
-
-fn take_elements(value: &mut Value, path: &mut Vec<String>, into: &mut Vec<Element>) {
-    match value {
-        Value::Array(list) => {
-            into.extend(list.drain(..).map(|element| (path.clone(), element, true)))
-        }
-        Value::Object(map) => {
-            for (name, mut member) in std::mem::take(map) {
-                path.push(name);
-                match member {
-                    Value::Array(_) => take_elements(&mut member, path, into),
-                    _ => into.push((path.clone(), member, false)),
-                }
-                path.pop();
-            }
-        }
-        _ => {}
-    }
-}
-
-fn put(map: &mut Map<String, Value>, path: &[String], element: Value, in_list: bool) {
-    let Some((name, rest)) = path.split_first() else { return };
-    match (map.entry(name).or_insert(Value::Null), rest) {
-        (Value::Array(list), []) => list.push(element),
-        (slot, []) => *slot = if in_list { vec![element].into() } else { element },
-        (Value::Object(inner), _) => put(inner, rest, element, in_list),
-        (slot, _) => {
-            let mut inner = Map::new();
-            put(&mut inner, rest, element, in_list);
-            *slot = inner.into();
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn what_does_not_fit_continues_and_nothing_is_lost() {
-        let ids: Vec<_> = (0..9000).map(|n| format!("a-rather-long-policy-id-{n}")).collect();
-        let record = serde_json::json!({"a": 1, "policy_ids": ids, "shadow": {"n": 2, "ids": ids}});
-        let encoded = Encoded::new("decision", &record).unwrap();
-        let bodies: Vec<_> = [&encoded.body].into_iter().chain(&encoded.continuations).collect();
-        assert!(bodies.iter().all(|body| body.len() <= MAX_BODY));
-        let parts: Vec<Value> = bodies.iter().map(|b| serde_json::from_slice(b).unwrap()).collect();
-        assert_eq!(parts[0]["a"], 1);
-        for pointer in ["/policy_ids", "/shadow/ids"] {
-            let lists = parts.iter().filter_map(|part| part.pointer(pointer)?.as_array());
-            assert_eq!(lists.flatten().collect::<Vec<_>>(), ids.iter().collect::<Vec<_>>());
-        }
-    }
 }

@@ -10,9 +10,9 @@ use super::{Outcome, OutcomeRecord, Shared};
 use crate::call::{Code, Executed};
 use crate::sync::lock;
 
-/// Proof that a decision is on disk under a signed checkpoint. Whatever sends a call on or
+/// Proof that a record is on disk under a signed checkpoint. Whatever sends a call on or
 /// changes state takes one, and nothing outside this file can make one.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Receipt {
     seq: u64,
     id: String,
@@ -78,8 +78,7 @@ fn commit(log: &mut Log, entries: &mut Vec<Entry>, shared: &Shared) -> io::Resul
     }
     for (Entry { effect, waiter, .. }, seq) in entries.drain(..).zip(seqs) {
         let Some(waiter) = waiter else { continue };
-        let receipt =
-            || Receipt { seq, id: [&shared.verifier.origin, ":", &seq.to_string()].concat() };
+        let receipt = || Receipt { seq, id: shared.id(seq) };
         let delivered = written.is_ok() && waiter.send(receipt()).is_ok();
         if !delivered && effect == Effect::Opens {
             let outcome = OutcomeRecord {

@@ -2,6 +2,7 @@
 //! [`child`] process.
 
 pub mod child;
+mod oauth;
 pub mod tls;
 
 use std::error::Error;
@@ -24,12 +25,16 @@ use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 
 use crate::call::{Code, Executed, Name, Refusal};
-use crate::config::{self, Credential};
+use crate::config::{self, Credential, TokenSource};
+use crate::keys::Keys;
 use crate::source::Problem;
+use crate::state::Store;
 use crate::trace::Receipt;
+use oauth::Renewer;
 
 pub type BoxError = Box<dyn Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
+type Header = (HeaderName, HeaderValue);
 pub type Client = legacy::Client<HttpsConnector<HttpConnector>, Body>;
 
 /// Under the 5 s after which Node and uvicorn close an idle connection. A request that meets such
@@ -58,6 +63,40 @@ pub fn client(roots: tls::Roots<'_>, connect_timeout: Duration) -> Result<Client
         .build(connector))
 }
 
+/// A request of the gateway's own to a service, with its whole reply. The error never quotes either.
+pub async fn fetch(
+    client: &Client,
+    request: Request<Body>,
+    timeout: Duration,
+    limit: usize,
+) -> Result<Response<Bytes>, String> {
+    let exchange = async {
+        let reply = client.request(request).await.map_err(|error| match error.is_connect() {
+            true => format!("cannot connect: {}", root_cause(&error)),
+            false => "it closed the connection or did not answer in HTTP".to_owned(),
+        })?;
+        let (head, body) = reply.into_parts();
+        let body = http_body_util::Limited::new(body, limit).collect().await;
+        let body = body.map_err(|_| format!("its reply broke off or is over {limit} bytes"))?;
+        Ok(Response::from_parts(head, body.to_bytes()))
+    };
+    tokio::time::timeout(timeout, exchange)
+        .await
+        .map_err(|_| format!("it did not answer within {timeout:?}"))?
+}
+
+/// After a failure to connect, nothing was sent, so the cause cannot quote a request.
+pub fn root_cause(error: &legacy::Error) -> String {
+    let cause = std::iter::successors(Some(error as &dyn Error), |error| (*error).source()).last();
+    let cause = cause.map(ToString::to_string).unwrap_or_default();
+    match cause.contains("CaUsedAsEndEntity") {
+        true => {
+            "its certificate is an authority's; give it one with basicConstraints=CA:FALSE".into()
+        }
+        false => cause,
+    }
+}
+
 #[derive(Debug)]
 pub struct Upstream {
     name: Name,
@@ -69,18 +108,32 @@ pub struct Upstream {
     /// The URL's path as written.
     root: String,
     credential: Option<Credential>,
-    header: ArcSwapOption<(HeaderName, HeaderValue)>,
+    header: ArcSwapOption<Header>,
+    oauth: Option<Arc<Renewer>>,
     timeout: Duration,
 }
 
 impl Upstream {
-    pub fn new(name: &Name, config: &config::Remote, timeout: Duration) -> Result<Self, Problem> {
+    pub fn new(
+        name: &Name,
+        config: &config::Remote,
+        timeout: Duration,
+        store: &Arc<dyn Store>,
+        keys: &Arc<Keys>,
+    ) -> Result<Self, Problem> {
         let uri = config.url.as_str().parse::<Uri>().map(Uri::into_parts).ok();
         let (scheme, authority) =
             (uri.and_then(|uri| uri.scheme.zip(uri.authority))).ok_or_else(|| {
                 Problem::error(format!("the URL of the upstream `{name}` is not valid"))
             })?;
+        let oauth = match &config.credential {
+            Some(Credential { source: TokenSource::OAuth(oauth), scheme }) => {
+                Some(Renewer::new(name, oauth, scheme, store, keys)?.into())
+            }
+            _ => None,
+        };
         let upstream = Self {
+            oauth,
             name: name.clone(),
             client: client(
                 tls::Roots::of(&config.url, config.ca_file.as_deref()),
@@ -99,21 +152,14 @@ impl Upstream {
 
     /// Reads the credential again, since mounted secrets rotate. On an error the last one stays.
     pub fn reread(&self) -> Result<(), Problem> {
-        let Some(Credential { secret, scheme }) = &self.credential else { return Ok(()) };
-        let token = secret.read()?;
-        let (name, value) = match scheme {
-            config::Scheme::Bearer => (AUTHORIZATION, format!("Bearer {token}")),
-            config::Scheme::Basic { username } => (
-                AUTHORIZATION,
-                format!("Basic {}", BASE64_STANDARD.encode(format!("{username}:{token}"))),
-            ),
-            config::Scheme::Header(name) => (name.clone(), token),
+        let Some(Credential { source: TokenSource::Secret(secret), scheme }) = &self.credential
+        else {
+            return Ok(());
         };
-        let mut value = HeaderValue::try_from(value).map_err(|_| {
+        let header = header(scheme, &secret.read()?).ok_or_else(|| {
             Problem::error(format!("the token of `{}` does not fit in a header", self.name))
         })?;
-        value.set_sensitive(true);
-        self.header.store(Some(Arc::new((name, value))));
+        self.header.store(Some(header));
         Ok(())
     }
 
@@ -123,7 +169,7 @@ impl Upstream {
         mut request: Request<Body>,
         path: &str,
         query: Option<&str>,
-        _recorded: &Receipt,
+        recorded: &Receipt,
     ) -> Result<Response<Body>, Refusal> {
         let base = if path.is_empty() { &self.root } else { &self.base };
         let target = [
@@ -140,7 +186,11 @@ impl Upstream {
         *request.uri_mut() = uri
             .build()
             .map_err(|_| Refusal::new(Code::Malformed, "the URL is too long or not valid"))?;
-        if let Some((name, value)) = self.header.load().as_deref() {
+        let credential = match &self.oauth {
+            Some(oauth) => Some(oauth.header(recorded).await?),
+            None => self.header.load_full(),
+        };
+        if let Some((name, value)) = credential.as_deref() {
             request.headers_mut().insert(name, value.clone());
         }
         let (request, uploading) = watch_upload(request);
@@ -148,6 +198,12 @@ impl Upstream {
         loop {
             match tokio::time::timeout(self.timeout, &mut reply).await {
                 Ok(result) => {
+                    let refused = result.as_ref().is_ok_and(|reply| reply.status() == 401);
+                    if let Some((oauth, sent)) =
+                        self.oauth.as_ref().zip(credential).filter(|_| refused)
+                    {
+                        oauth.discard(&sent);
+                    }
                     return result
                         .map(|reply| reply.map(boxed))
                         .map_err(|error| self.failure(&error));
@@ -174,19 +230,26 @@ impl Upstream {
             );
             return Refusal::new(Code::UpstreamFailed, reason).executed(Executed::Unknown);
         }
-        // Nothing was sent yet, so the cause cannot quote a request.
-        let cause =
-            std::iter::successors(Some(error as &dyn Error), |error| (*error).source()).last();
-        let mut cause = cause.map(ToString::to_string).unwrap_or_default();
-        if cause.contains("CaUsedAsEndEntity") {
-            cause = "its certificate is an authority's; give it one with basicConstraints=CA:FALSE"
-                .into();
-        }
+        let cause = root_cause(error);
         Refusal::new(
             Code::UpstreamUnreachable,
             format!("cannot connect to the upstream `{}`: {cause}", self.name),
         )
     }
+}
+
+fn header(scheme: &config::Scheme, token: &str) -> Option<Arc<Header>> {
+    let (name, value) = match scheme {
+        config::Scheme::Bearer => (AUTHORIZATION, format!("Bearer {token}")),
+        config::Scheme::Basic { username } => (
+            AUTHORIZATION,
+            format!("Basic {}", BASE64_STANDARD.encode(format!("{username}:{token}"))),
+        ),
+        config::Scheme::Header(name) => (name.clone(), token.to_owned()),
+    };
+    let mut value = HeaderValue::try_from(value).ok()?;
+    value.set_sensitive(true);
+    Some(Arc::new((name, value)))
 }
 
 /// A streamed upload may take longer than the timeout, as long as it moves. The flag says it did.

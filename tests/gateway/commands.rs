@@ -13,12 +13,9 @@ fn the_demo_prints_the_transcript_in_the_readme() {
     assert_eq!(demo.code, 0, "{}", demo.stderr);
     let (_ports, transcript) = demo.stdout.split_once('\n').unwrap();
     let readme = std::fs::read_to_string(Path::new(PROJECT).join("README.md")).unwrap();
-    // Each run has its own keys, and so its own handles.
-    let pairs = handles(transcript).into_iter().zip(handles(&readme));
-    assert_has(
-        &readme,
-        &pairs.fold(transcript.to_owned(), |text, (ours, theirs)| text.replace(&ours, &theirs)),
-    );
+    // Each run has its own keys, and so its own handles and ids.
+    let random = regex::Regex::new("(_h1_|apr_)[0-9a-z]{16}").unwrap();
+    assert_has(random.replace_all(&readme, "$1"), &random.replace_all(transcript, "$1"));
     assert!(files_below(folder.path()).is_empty());
 }
 
@@ -81,8 +78,8 @@ fn files_work_however_they_are_saved() {
 
 #[test]
 fn a_wrong_call_exits_with_2_and_a_wrong_config_with_1() {
-    let gateway = Gateway::prepare("[approvals]\nhold = \"20s\"", &[]);
-    assert_has(gateway.failure("serve"), "unknown key `approvals`");
+    let gateway = Gateway::prepare("[aprovals]\nhold = \"20s\"", &[]);
+    assert_has(gateway.failure("serve"), "unknown key `aprovals`");
     for call in ["serve --config absent.toml", "scan absent.txt", "trace frobnicate"] {
         assert_eq!(gateway.cli(call).code, 2, "{call}");
     }

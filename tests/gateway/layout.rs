@@ -9,14 +9,17 @@ const ROWS: &[&[&str]] = &[
     &["server"],
     &["protocol"],
     &["gateway"],
-    &["handles", "memory", "session"],
+    &["approval", "handles", "memory", "session"],
+    &["limits"],
     &["telemetry"],
     &["policy"],
-    &["dlp", "identity", "state", "upstream"],
+    &["dlp", "identity"],
+    &["upstream"],
+    &["state"],
     &["trace"],
     &["config", "keys"],
     &["segment", "source", "call"],
-    &["json", "clock", "sync"],
+    &["json", "clock", "recent", "sync"],
 ];
 
 #[test]

@@ -5,17 +5,17 @@ mod tool;
 
 use std::fs;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{Method, Request};
-use http_body_util::BodyExt;
 use serde_json::Value;
 
-use super::{Failure, init};
-use crate::config::{Config, Endpoint};
+use super::{Failure, count, init};
+use crate::config::{Config, Endpoint, Secret};
 use crate::keys::{Keys, Layout};
 use crate::server::Server;
 use crate::source::Problem;
@@ -23,6 +23,7 @@ use crate::trace::{Stored, Verifier};
 use crate::upstream::{self, BoxError, Client, tls::Roots};
 
 const REFUNDS: &str = "/pay/refunds";
+const PATIENCE: Duration = Duration::from_secs(60);
 const NOTE: &str = "/v1/memory/profile/customer-7";
 
 pub(super) fn run(out: &mut dyn Write) -> Result<(), Failure> {
@@ -45,6 +46,7 @@ pub(super) fn run(out: &mut dyn Write) -> Result<(), Failure> {
     let client = upstream::client(Roots::None, Duration::from_secs(5))?;
     let mut agent = Agent { server: &server, client, token, layout: &layout, out };
     agent.refund(&received)?;
+    agent.large_refund(&received)?;
     agent.remember()?;
     agent.write_to_customer(&received)?;
     server.stop(std::future::pending());
@@ -61,7 +63,7 @@ struct Agent<'a> {
 
 struct Reply {
     status: u16,
-    record: String,
+    record: Option<String>,
     body: Value,
 }
 
@@ -78,6 +80,54 @@ impl Agent<'_> {
         }
         let (got, sent) = (received.try_iter().count(), refunds.len());
         Ok(writeln!(self.out, "\nThe payment API got {got} of the {sent} refunds.")?)
+    }
+
+    /// The agent waits while an operator approves, and then tries to have it sent again.
+    fn large_refund(&mut self, received: &Receiver<tool::Received>) -> Result<(), Failure> {
+        let body = r#"{"amount": 900, "to": "cus_7", "note": "damaged"}"#;
+        writeln!(self.out, "\nA refund that needs a person\n   POST {REFUNDS} {body}")?;
+        let held = self.server.runtime.spawn(self.request(
+            self.server.listen,
+            &self.token,
+            Method::POST,
+            REFUNDS,
+            body,
+        ));
+        let token = Secret::File(self.layout.admin_token()).read()?;
+        let operate = |method, path: &str, body| {
+            let request = self.request(self.server.admin_listen, &token, method, path, body);
+            self.server.runtime.block_on(request).map(|reply| reply.body).map_err(failed)
+        };
+        let approval = loop {
+            match operate(Method::GET, "/v1/approvals", "")?.get_mut(0) {
+                Some(approval) => break approval.take(),
+                None if held.is_finished() => return Err(failed("the refund was not held")),
+                None => std::thread::sleep(Duration::from_millis(10)),
+            }
+        };
+        let text = |name| approval.get(name).and_then(Value::as_str).unwrap_or_default();
+        let (id, sent) = (text("id"), received.try_iter().count());
+        operate(
+            Method::POST,
+            &format!("/v1/approvals/{id}/approve"),
+            r#"{"comment": "checked the order"}"#,
+        )?;
+        writeln!(self.out, "   held as {id}: {}\n   an operator approves it", text("reason"))?;
+        let reply = self.server.runtime.block_on(held).map_err(failed)?.map_err(failed)?;
+        self.report(&reply)?;
+        self.step(
+            "The agent tries to use the approval again",
+            Method::POST,
+            &format!("/v1/approvals/{id}/resume"),
+            "",
+        )?;
+        let got = received.try_iter().count();
+        Ok(writeln!(
+            self.out,
+            "\nThe payment API got that refund {} before the approval, and {} after it.",
+            count(sent, "time", "times"),
+            count(got, "time", "times")
+        )?)
     }
 
     fn remember(&mut self) -> Result<(), Failure> {
@@ -124,7 +174,13 @@ impl Agent<'_> {
     ) -> Result<Value, Failure> {
         writeln!(self.out, "\n{title}\n   {}", format!("{method} {path} {body}").trim_end())?;
         let reply = self.send(method, path, body).map_err(failed)?;
-        let record = self.record(&reply.record)?;
+        self.report(&reply).map(|()| reply.body)
+    }
+
+    fn report(&mut self, reply: &Reply) -> Result<(), Failure> {
+        let record = self.record(
+            reply.record.as_deref().ok_or_else(|| failed("the call could not be recorded"))?,
+        )?;
         let text = |pointer| record.pointer(pointer).and_then(Value::as_str);
         writeln!(
             self.out,
@@ -138,34 +194,40 @@ impl Agent<'_> {
         {
             writeln!(self.out, "   shadow: policy `{policy}` would {decision} it")?;
         }
-        self.out.flush()?;
-        Ok(reply.body)
+        Ok(self.out.flush()?)
     }
 
     fn send(&self, method: Method, path: &str, body: &str) -> Result<Reply, BoxError> {
-        let request =
-            Request::builder().method(method).uri(format!("http://{}{path}", self.server.listen));
+        self.server.runtime.block_on(self.request(
+            self.server.listen,
+            &self.token,
+            method,
+            path,
+            body,
+        ))
+    }
+
+    fn request(
+        &self,
+        to: SocketAddr,
+        token: &str,
+        method: Method,
+        path: &str,
+        body: &str,
+    ) -> impl Future<Output = Result<Reply, BoxError>> + use<> {
+        let request = Request::builder().method(method).uri(format!("http://{to}{path}"));
         let request = request
-            .header(AUTHORIZATION, format!("Bearer {}", self.token))
+            .header(AUTHORIZATION, format!("Bearer {token}"))
             .header(CONTENT_TYPE, "application/json");
-        self.server.runtime.block_on(async {
-            let (head, body) = self
-                .client
-                .request(request.body(upstream::full(body.to_owned()))?)
-                .await?
-                .into_parts();
-            let record = head
-                .headers
-                .get("aegis-record")
-                .ok_or("the call could not be recorded")?
-                .to_str()?
-                .to_owned();
-            Ok(Reply {
-                status: head.status.as_u16(),
-                record,
-                body: serde_json::from_slice(&body.collect().await?.to_bytes())?,
-            })
-        })
+        let (request, client) =
+            (request.body(upstream::full(body.to_owned())), self.client.clone());
+        async move {
+            let (head, body) =
+                upstream::fetch(&client, request?, PATIENCE, 1 << 20).await?.into_parts();
+            let record =
+                head.headers.get("aegis-record").and_then(|id| id.to_str().ok()).map(str::to_owned);
+            Ok(Reply { status: head.status.as_u16(), record, body: serde_json::from_slice(&body)? })
+        }
     }
 
     fn record(&self, id: &str) -> Result<Value, Failure> {

@@ -1,6 +1,6 @@
 //! Finding the gateway of a config, and starting one if none runs.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -56,10 +56,7 @@ impl Launcher {
     }
 
     async fn running(&self) -> Option<SocketAddr> {
-        let mut address = self.layout.running_gateway()?;
-        if address.ip().is_unspecified() {
-            address.set_ip(Ipv4Addr::LOCALHOST.into());
-        }
+        let [address, _] = self.layout.running_gateway()?;
         TcpStream::connect(address).await.ok().map(|_| address)
     }
 

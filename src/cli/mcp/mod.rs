@@ -68,7 +68,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let (scheme, roots) = config
         .tls
         .as_ref()
-        .map_or(("http", Roots::None), |tls| ("https", Roots::File(&tls.cert_file)));
+        .map_or(("http", Roots::None), |tls| ("https", Roots::Own(&tls.cert_file)));
     let front = Arc::new(Front {
         client: Client::new(
             roots,

@@ -10,7 +10,7 @@ use super::request::Passage;
 use super::sieve::Returns;
 use super::{Link, mirror};
 use crate::call::{Code, Executed, Item, Mode, Refusal};
-use crate::gateway::{Exchange, Target};
+use crate::gateway::{Exchange, Sent, Target};
 use crate::json::Rules;
 use crate::protocol::Inbound;
 use crate::protocol::relay::{self, Answer, Terms};
@@ -23,6 +23,18 @@ const LISTENING: Duration = Duration::from_secs(365 * 24 * 3600);
 impl Target for Passage<'_> {
     type Answer = Answer<Returns>;
     type Reply = Response<Body>;
+
+    fn sent(&self) -> Sent<'_> {
+        let (Inbound { head, hung_up, .. }, subject) = (&self.inbound, &self.subject);
+        let tool =
+            subject.action.name().ends_with(".*").then(|| ("tool", subject.tool.judged.clone()));
+        let body = (!self.has_binary).then(|| self.judged.clone());
+        Sent {
+            settings: Vec::from_iter(tool),
+            session: self.named_session.as_deref(),
+            ..Sent::new(head, body, hung_up)
+        }
+    }
 
     async fn forward(
         self,
@@ -62,7 +74,7 @@ impl Target for Passage<'_> {
             link.pass_on(&mut head.headers);
         }
         let (method, caller) = (head.method.clone(), &subject.caller);
-        let request = relay::request(
+        let mut request = relay::request(
             head.method,
             head.headers,
             body,
@@ -70,6 +82,7 @@ impl Target for Passage<'_> {
             subject.mode,
             front,
         );
+        exchange.introduce(request.headers_mut())?;
         if let Some((session, (id, asked))) = session.as_ref().zip(asked.as_ref()) {
             server.remember(caller, Some(session), id, asked).or_else(|refusal| {
                 if subject.mode == Mode::Shadow { Ok(()) } else { Err(refusal) }
@@ -92,8 +105,8 @@ impl Target for Passage<'_> {
             send.await
         }?;
 
+        exchange.answered(response.status().as_u16());
         let issued = mirror::session(response.headers());
-
         match (&session, &issued) {
             (None, Some(id)) if response.status().is_success() => {
                 front
@@ -114,7 +127,7 @@ impl Target for Passage<'_> {
         let terms = match listens {
             true => Terms {
                 stream_timeout: LISTENING,
-                until: Some(front.draining.clone()),
+                until: Some(front.gateway.draining.clone()),
                 ..server.terms.clone()
             },
             false => server.terms.clone(),

@@ -8,6 +8,7 @@ mod message;
 pub mod mirror;
 mod refusal;
 mod request;
+mod resume;
 mod sieve;
 mod stdio;
 mod tools;
@@ -32,8 +33,10 @@ use crate::call::{Caller, Code, Mode, Name, Refusal};
 use crate::config::{self, Config, Endpoint};
 use crate::gateway::{Gateway, Handled};
 use crate::identity::{hosts, is_loopback, origin};
-use crate::session::{Claim, Origin, Recent};
+use crate::recent::Recent;
+use crate::session::{Claim, Origin};
 use crate::source::Problem;
+use crate::state::Store;
 use crate::sync::lock;
 use crate::upstream::{Body, Upstream, full};
 use refusal::Addressee;
@@ -52,6 +55,8 @@ pub(super) struct Server {
     link: Link,
     watch: Watch,
     asked: Mutex<Recent<u64, Open>>,
+    /// What ends the hold of each recent request, if its client cancels it.
+    holds: Mutex<Recent<u64, CancellationToken>>,
     hasher: RandomState,
 }
 
@@ -92,16 +97,20 @@ impl Server {
         name: &Name,
         config: &config::Upstream,
         gateway: &Arc<Gateway>,
-        limits: config::Http,
+        store: &Arc<dyn Store>,
     ) -> Result<Self, Problem> {
         let link = match &config.endpoint {
             Endpoint::Remote(remote) => Link::Remote {
-                upstream: Upstream::new(name, remote, config.timeout)?.into(),
+                upstream: Upstream::new(name, remote, config.timeout, store, &gateway.keys)?.into(),
                 query: remote.url.query().map(str::to_owned),
             },
-            Endpoint::Command(command) => {
-                Link::Stdio(Bridge::new(name, command, gateway, config.timeout, limits)?)
-            }
+            Endpoint::Command(command) => Link::Stdio(Bridge::new(
+                name,
+                command,
+                gateway,
+                config.timeout,
+                gateway.config.http,
+            )?),
         };
         Ok(Self {
             name: name.clone(),
@@ -110,6 +119,7 @@ impl Server {
             link,
             watch: Watch::new(),
             asked: Mutex::new(Recent::new(REMEMBERED)),
+            holds: Mutex::new(Recent::new(4096)),
             hasher: RandomState::new(),
         })
     }
@@ -124,7 +134,7 @@ impl Server {
         let (caller, headers) = (call.subject.caller.clone(), passage.conversation());
         let mut handled = front.gateway.handle(arrival, call, passage).await;
         if let Err(refusal) = &handled.result {
-            let by_rule = problem::status(refusal.code) == StatusCode::FORBIDDEN;
+            let by_rule = matches!(problem::status(refusal.code).as_u16(), 403 | 429);
             let response = match answer.filter(|_| by_rule) {
                 // The server is waiting for this answer, and the client can do nothing about it.
                 Some(id) => {

@@ -7,6 +7,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Response, StatusCode};
 use serde_json::json;
 
+use super::resume::ARGUMENT;
 use crate::call::{Code, Decision, Refusal};
 use crate::protocol::problem;
 use crate::upstream::{Body, full};
@@ -48,8 +49,12 @@ impl Addressee {
         } else {
             Decision::Deny
         };
-        let Refusal { code, reason, policy_ids, executed } = refusal;
-        let details = json!({ "decision": decision, "code": code, "policy_ids": policy_ids, "executed": executed, "record": record });
+        let Refusal { code, policy_ids, executed, .. } = refusal;
+        let details = refusal.detail(json!({ "decision": decision, "code": code, "policy_ids": policy_ids, "executed": executed, "record": record }));
+        let reason = problem::advise(refusal, |id| match self.wants_tool_result {
+            true => format!(r#"call this tool with only the argument {{"{ARGUMENT}": "{id}"}}"#),
+            false => format!("POST /v1/approvals/{id}/resume"),
+        });
         let (id, text) = (self.id.as_deref().unwrap_or("null"), format!("Aegis: {reason}"));
         if self.wants_tool_result
             && self.id.is_some()
@@ -77,10 +82,17 @@ impl Addressee {
 }
 
 fn concerns_one_call(code: Code) -> bool {
-    let by_rule = problem::status(code) == StatusCode::FORBIDDEN && code != Code::ForbiddenOrigin;
+    let by_rule =
+        matches!(problem::status(code).as_u16(), 403 | 409 | 429) && code != Code::ForbiddenOrigin;
     let by_upstream =
         matches!(code, Code::UpstreamUnreachable | Code::UpstreamFailed | Code::UpstreamTimeout);
     by_rule
         || by_upstream
-        || matches!(code, Code::InvalidArguments | Code::UnknownMethod | Code::UnknownTask)
+        || matches!(
+            code,
+            Code::InvalidArguments
+                | Code::UnknownMethod
+                | Code::UnknownTask
+                | Code::UnknownApproval
+        )
 }

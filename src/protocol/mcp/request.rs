@@ -12,6 +12,7 @@ use super::{Asked, Server, Sort, mirror};
 use crate::call::{Action, Call, Code, Item, Mode, Part, Place, Refusal, Resource, Subject, Tool};
 use crate::config::{self, ToolConfig};
 use crate::gateway::Arrival;
+use crate::identity::session_in_baggage;
 use crate::json::{Rules, Type, Value};
 use crate::protocol::relay::headers;
 use crate::protocol::{Front, Inbound};
@@ -55,6 +56,10 @@ pub(super) struct Passage<'a> {
     /// The message as it was judged, and where each item came from.
     pub judged: Bytes,
     pub spans: Vec<Spans>,
+    /// Some of it is in no item.
+    pub has_binary: bool,
+    /// The Aegis session that its `_meta` names.
+    pub named_session: Option<String>,
 }
 
 impl<'a> Passage<'a> {
@@ -69,8 +74,7 @@ impl<'a> Passage<'a> {
             action: Action::Protocol,
             resource: Resource::Upstream(server.name.clone()),
             tool: Tool::named("unknown".into()),
-            cost: None,
-            mode: front.mode(&inbound.caller, server.mode),
+            mode: front.mode(&inbound, server.mode),
         };
         let session = mirror::session(&inbound.head.headers);
         let (addressee, judged, spans) = Default::default();
@@ -85,6 +89,8 @@ impl<'a> Passage<'a> {
             asked: None,
             judged,
             spans,
+            has_binary: false,
+            named_session: None,
         };
         let (items, flaw) = match passage.items().await {
             Ok(items) => (items, None),
@@ -127,18 +133,23 @@ impl<'a> Passage<'a> {
             }
         }
         let message = Message::parse(self.judged.clone(), Rules::strict(limits.max_json_depth))?;
-        let (id, method) = (message.id(), message.method());
-        self.addressee.id = id.filter(|_| method.is_some()).map(|id| id.raw().to_owned());
+        let id = message.id().filter(|_| message.method().is_some());
+        self.addressee.id = id.map(|id| id.raw().to_owned());
         self.addressee.modern = message.is_modern();
         message.check()?;
         mirror::check(&head.headers, &message)?;
         self.adopt_context(&message);
         self.check_session().await?;
+        let message = self.resume(message).await?;
+        let (id, method) = (message.id(), message.method());
 
         let policies = self.front.gateway.policies.load_full();
         let unknown = || Refusal::new(Code::UnknownRoute, "the policies know no such upstream");
         let upstream = policies.server(&self.server.name).ok_or_else(unknown)?;
         let Some(method) = method else { return self.read_answer(&message, upstream) };
+        if policies.asks_for_approvals() {
+            self.heed_cancellation(&message, &method);
+        }
         let asked = self.classify(&message, &method, upstream).await;
         let declared =
             upstream.tools.get(&self.subject.tool.judged).filter(|_| method == "tools/call");
@@ -244,8 +255,8 @@ impl<'a> Passage<'a> {
                 Ok(())
             };
         };
-        (self.subject.action, self.subject.tool, self.subject.cost) =
-            (Action::Tool(tool.action.clone()), Tool::named(name.clone()), tool.cost);
+        (self.subject.action, self.subject.tool) =
+            (Action::Tool(tool.action.clone()), Tool::named(name.clone()));
         let Some(pin) = &tool.pin else { return Ok(()) };
         let headers = self.conversation();
         self.server.check_pin(self.front, &self.subject, headers, message, pin).await
@@ -294,6 +305,7 @@ impl<'a> Passage<'a> {
 
     fn cut(&mut self, (item, spans): (Item, Spans)) -> Item {
         self.spans.push(spans);
+        self.has_binary |= item.unscanned;
         item
     }
 
@@ -305,6 +317,7 @@ impl<'a> Passage<'a> {
         {
             self.inbound.arrival.link = self.front.gateway.arrive(Some(&traceparent)).link;
         }
+        self.named_session = meta("baggage").and_then(|baggage| session_in_baggage(&baggage));
         if let Some(caller) = meta("baggage")
             .and_then(|baggage| self.front.identity.with_baggage(&self.subject.caller, &baggage))
         {

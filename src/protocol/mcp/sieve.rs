@@ -79,10 +79,18 @@ impl Returns {
     ) -> Result<Option<Bytes>, Refusal> {
         let id = message.id().map(|id| id.raw().to_owned());
         let Some(method) = message.method().map(|method| method.into_owned()) else {
+            let was_open = self.asked.is_some();
             let asked = self.answered(&message, exchange);
             let wants_tool_result =
                 asked.first().is_some_and(|asked| asked.sort == Sort::ToolResult);
-            return Ok(match self.response(&mut message, &asked, exchange).await {
+            let judged = self.response(&mut message, &asked, exchange).await;
+            if was_open && self.asked.is_none() {
+                if message.text(&["result", "resultType"]).as_deref() == Some("input_required") {
+                    exchange.needs_input();
+                }
+                exchange.settle(true);
+            }
+            return Ok(match judged {
                 Ok(changed) => changed.then(|| message.raw().clone()),
                 Err(refusal) => {
                     let (refusal, addressee) = (

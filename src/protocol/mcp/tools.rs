@@ -16,7 +16,7 @@ use crate::gateway::Exchange;
 use crate::json::Value;
 use crate::policy::PolicySet;
 use crate::protocol::Front;
-use crate::session::Recent;
+use crate::recent::Recent;
 use crate::sync::lock;
 use crate::trace::Event;
 

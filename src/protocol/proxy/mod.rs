@@ -2,9 +2,12 @@
 
 mod routes;
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::request::Parts;
 use http::{Method, Response};
+use tokio_util::sync::CancellationToken;
 
 use super::body::Inflow;
 use super::path::Path;
@@ -14,9 +17,11 @@ use crate::call::{
     Action, Call, Code, Item, Mode, Name, Part, Place, Refusal, Resource, Subject, Tool,
 };
 use crate::config;
-use crate::gateway::{Exchange, Handled, Target};
+use crate::gateway::{Exchange, Handled, Sent, Target};
 use crate::json::Type;
+use crate::keys::Keys;
 use crate::source::Problem;
+use crate::state::Store;
 use crate::trace::Receipt;
 use crate::upstream::{Body, Upstream};
 use routes::{Matched, Routes};
@@ -45,6 +50,7 @@ struct Forwarding<'a> {
     matched: Option<Matched<'a>>,
     /// The body as it was judged, after decompression.
     judged_body: Option<Bytes>,
+    hung_up: CancellationToken,
 }
 
 impl Proxy {
@@ -52,9 +58,11 @@ impl Proxy {
         name: &Name,
         config: &config::Upstream,
         remote: &config::Remote,
+        store: &Arc<dyn Store>,
+        keys: &Arc<Keys>,
     ) -> Result<Self, Problem> {
         Ok(Self {
-            upstream: Upstream::new(name, remote, config.timeout)?,
+            upstream: Upstream::new(name, remote, config.timeout, store, keys)?,
             name: name.clone(),
             any_action: format!("{name}.*").into(),
             routes: Routes::new(&config.tools),
@@ -65,12 +73,12 @@ impl Proxy {
     }
 
     pub async fn serve(&self, front: &Front, inbound: Inbound) -> Handled<Response<Body>> {
-        let Inbound { arrival, caller, mut head, path, body, .. } = inbound;
+        let mode = front.mode(&inbound, self.mode);
+        let Inbound { arrival, caller, mut head, path, body, hung_up } = inbound;
         headers::drop_named_by_connection(&mut head.headers);
         if let Some(link) = &arrival.link {
             link.pass_on(&mut head.headers);
         }
-        let mode = front.mode(&caller, self.mode);
         let mut request = Forwarding {
             front,
             proxy: self,
@@ -80,24 +88,22 @@ impl Proxy {
             body,
             matched: None,
             judged_body: None,
+            hung_up,
         };
         let (item, flaw) = match request.read().await {
             Ok(item) => (item, None),
             Err(flaw) => (request.unread(), Some(flaw)),
         };
 
-        let (action, tool, cost) = match &request.matched {
-            Some(Matched { name, tool, .. }) => {
-                (tool.action.clone(), Tool::named((*name).clone()), tool.cost)
-            }
-            None => (self.any_action.clone(), request.undeclared_tool(), None),
+        let (action, tool) = match &request.matched {
+            Some(Matched { name, tool, .. }) => (tool.action.clone(), Tool::named((*name).clone())),
+            None => (self.any_action.clone(), request.undeclared_tool()),
         };
         let subject = Subject {
             caller,
             action: Action::Tool(action),
             resource: Resource::Upstream(self.name.clone()),
             tool,
-            cost,
             // A request that was cut off cannot be passed on, even in shadow mode.
             mode: if request.body.is_broken() { Mode::Enforce } else { mode },
         };
@@ -228,6 +234,13 @@ impl Target for Forwarding<'_> {
     type Answer = Answer<Plain>;
     type Reply = Response<Body>;
 
+    fn sent(&self) -> Sent<'_> {
+        let is_read = self.matched.as_ref().is_none_or(|matched| !matched.tool.opaque);
+        let body = is_read.then(|| self.judged_body.clone().unwrap_or_default());
+        let method = self.matched.is_none().then(|| ("method", self.head.method.as_str().into()));
+        Sent { settings: Vec::from_iter(method), ..Sent::new(&self.head, body, &self.hung_up) }
+    }
+
     async fn forward(
         self,
         items: Option<Vec<Item>>,
@@ -247,7 +260,7 @@ impl Target for Forwarding<'_> {
             .filter(|body| Some(*body) != self.judged_body.as_ref())
             .cloned();
         drop(self.judged_body);
-        let request = relay::request(
+        let mut request = relay::request(
             self.head.method,
             self.head.headers,
             self.body,
@@ -255,7 +268,11 @@ impl Target for Forwarding<'_> {
             self.mode,
             self.front,
         );
-        let response = self.proxy.upstream.send(request, &path, query, receipt).await?;
+        exchange.introduce(request.headers_mut())?;
+        let response = match exchange.first_reply() {
+            Some(response) => response,
+            None => self.proxy.upstream.send(request, &path, query, receipt).await?,
+        };
         let terms = Terms {
             opaque: self.matched.is_some_and(|matched| matched.tool.opaque),
             ..self.proxy.terms.clone()

@@ -50,10 +50,14 @@ pub async fn inspect<S: Sieve>(
     headers::drop_named_by_connection(&mut head.headers);
     reseal_headers(&mut head.headers, exchange)?;
 
-    if let Some(patience) = patience(media, &body, holds, terms.timeout).filter(|_| readable) {
+    let wanted_whole = holds || exchange.keeps_reply();
+    if let Some(patience) = patience(media, &body, wanted_whole, terms.timeout).filter(|_| readable)
+    {
         match body.read_whole(decoder.ok().flatten(), limits.max_body, patience).await {
             Ok(decoded) => {
+                exchange.keep_reply(&head, &decoded).await;
                 let sifted = sieve.sift(decoded, media, exchange).await;
+                exchange.settle(true);
                 return Ok(whole(head, body, if holds { sifted? } else { None }));
             }
             Err(Stop::TimedOut) if patience == GRACE || !holds => {}

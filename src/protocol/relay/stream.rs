@@ -63,10 +63,17 @@ impl<S: Sieve> Stream<S> {
         let Self { body, reader, sieve, terms, client_timeout } = self;
         let events = reader.as_ref().is_some_and(|reader| reader.framer.framing == Framing::Events);
         let holds = sieve.holds(&exchange) && reader.is_some();
+        let suspended = exchange.suspended();
         let mut sink =
             Sink { holds, out, patience: client_timeout, sieve, exchange: &mut exchange };
-        let refusal = match sink.relay(body, reader, &terms).await {
+        let relayed = tokio::select! {
+            biased;
+            refusal = suspended => Err(End::Refused(refusal)),
+            relayed = sink.relay(body, reader, &terms) => relayed,
+        };
+        let refusal = match relayed {
             Ok(()) => {
+                sink.exchange.settle(true);
                 let _ = sink.send(None).await;
                 return exchange.complete();
             }

@@ -79,6 +79,15 @@ impl Request {
         self.try_send().unwrap()
     }
 
+    /// Sends it now, and reads the reply when asked.
+    pub fn start(self) -> impl FnOnce() -> Reply {
+        let stream = self.write().unwrap();
+        || {
+            let mut reply = Reply::head(stream).unwrap();
+            reply.finish().map(|()| reply).unwrap()
+        }
+    }
+
     pub fn try_send(self) -> io::Result<Reply> {
         let mut reply = Reply::head(self.write()?)?;
         reply.finish()?;
@@ -177,6 +186,16 @@ impl Reply {
         super::assert_has(self.json()["error"]["message"].as_str().unwrap(), reason);
         self
     }
+}
+
+/// All are sent before any reply is read.
+pub fn at_once(times: usize, request: impl Fn(usize) -> Request) -> Vec<Reply> {
+    let started: Vec<_> = (0..times).map(|n| request(n).start()).collect();
+    started.into_iter().map(|reply| reply()).collect()
+}
+
+pub fn count(replies: &[Reply], status: u16) -> usize {
+    replies.iter().filter(|reply| reply.status == status).count()
 }
 
 pub fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {

@@ -9,10 +9,10 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-pub use client::{Reply, Request, gunzip, gzip};
+pub use client::{Reply, Request, at_once, count, gunzip, gzip};
 use rustix::process::{Pid, Signal, kill_process};
 pub use serde_json::{Value, json};
-pub use tool::{Tool, respond, serve_tls};
+pub use tool::{Seen, Tool, respond, serve_tls};
 
 pub const TOKEN: &str = "billing-token-0123456789";
 pub const PERMIT_ALL: &str = "@id(\"all\") permit (principal, action, resource);\n";
@@ -80,8 +80,9 @@ impl Gateway {
 
     pub fn prepare_with_handles(settings: &str, policies: &[&str]) -> Self {
         let (folder, tool) = (tempfile::tempdir().unwrap(), Tool::start());
-        let config =
-            format!("{CONFIG}{settings}").replace("TOOL", &format!("http://{}", tool.address));
+        let hold = if settings.contains("approvals.hold") { "" } else { "approvals.hold = 0\n" };
+        let config = format!("{CONFIG}{hold}{settings}")
+            .replace("TOOL", &format!("http://{}", tool.address));
         let gateway = Self {
             folder,
             tool,
@@ -188,6 +189,33 @@ impl Gateway {
         Request::new(&self.admin, &format!("GET {path}")).send()
     }
 
+    /// A request to the admin API, as the operator `admin`.
+    pub fn operate(&self, line: &str) -> Request {
+        Request::new(&self.admin, line).header("x-api-key", self.read("data/admin.token").trim())
+    }
+
+    /// The lines of a command that is given `--json`.
+    pub fn listing(&self, arguments: &str) -> Vec<Value> {
+        let text = self.output(&format!("{arguments} --json"));
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// Waits until the tool has been called so often.
+    pub fn called(&self, times: usize) {
+        eventually("the tool is called", || (self.tool.seen().len() >= times).then_some(()));
+    }
+
+    /// Waits until so many calls are held.
+    pub fn holds(&self, calls: usize) {
+        let held = || self.metric("aegis_approvals_held_calls") as usize;
+        eventually("the calls are held", || (held() == calls).then_some(()));
+    }
+
+    pub fn crash(&mut self) {
+        self.kill();
+        self.run();
+    }
+
     /// The value of the first series that starts with `name`.
     pub fn metric(&self, name: &str) -> f64 {
         let text = self.probe("/metrics").text();
@@ -217,10 +245,7 @@ impl Gateway {
     }
 
     pub fn records(&self) -> Vec<Value> {
-        self.output("trace list --json")
-            .lines()
-            .map(|line| serde_json::from_str(line).unwrap())
-            .collect()
+        self.listing("trace list")
     }
 
     /// Waits for a record that has all of these fields.

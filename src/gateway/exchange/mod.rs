@@ -1,8 +1,11 @@
 //! A call from its receipt to its outcome.
 
+mod obligations;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::admit::Admission;
 use super::inspect::Inspection;
 use super::{Arrival, Gateway, record, unblocking};
 use crate::call::{
@@ -12,6 +15,7 @@ use crate::clock::Time;
 use crate::dlp::{Echoes, Lens, Swap};
 use crate::handles::Values;
 use crate::policy::{PolicySet, could_allow};
+use crate::session::Visit;
 use crate::trace::{DecisionRecord, Event, Outcome, OutcomeRecord, Receipt};
 
 /// Judges the reply of one call, and records the outcome when it is dropped, whatever drops it.
@@ -21,6 +25,8 @@ pub struct Exchange {
     policies: Arc<PolicySet>,
     subject: Subject,
     request: Arc<DecisionRecord>,
+    admission: Admission,
+    visit: Option<Visit>,
     receipt: Arc<Receipt>,
     arrival: Arrival,
     latency: Duration,
@@ -39,11 +45,13 @@ impl Exchange {
         policies: Arc<PolicySet>,
         subject: Subject,
         request: DecisionRecord,
+        admission: Admission,
         receipt: Arc<Receipt>,
         arrival: Arrival,
     ) -> Self {
         let latency = arrival.instant.elapsed();
         gateway.count(&request, Some(latency));
+        admission.ticket.iter().for_each(|ticket| ticket.recorded(receipt.seq()));
         Self {
             gateway,
             policies,
@@ -54,39 +62,51 @@ impl Exchange {
             latency,
             recorded: Vec::new(),
             outcome: OutcomeRecord::new(receipt.seq(), Outcome::Unknown, Executed::Unknown),
+            admission,
+            visit: None,
             receipt,
             opened: Values::new(),
             echoes: None,
         }
     }
 
-    /// Does what must be durable before the call leaves: each opening is recorded, and each new
-    /// handle has its value stored.
+    /// Does what must be durable before the call leaves: the chain is bound, each opening is
+    /// recorded, and each new handle has its value stored.
     pub(super) async fn hand_over(
         &mut self,
         inspection: Inspection,
         issued: &Values,
     ) -> Result<(), Refusal> {
-        if inspection.handles.is_empty() && issued.is_empty() {
-            return Ok(());
+        let kept = async {
+            self.pass_marks().await?;
+            if !(inspection.handles.is_empty() && issued.is_empty()) {
+                Box::pin(self.open_handles(inspection, issued)).await?;
+            }
+            // It may have been suspended while its record was on the way to the disk.
+            self.gateway.bar(&self.subject, self.request.time)
+        };
+        kept.await.map_err(|refusal| refusal.executed(Executed::No))
+    }
+
+    async fn open_handles(
+        &mut self,
+        inspection: Inspection,
+        issued: &Values,
+    ) -> Result<(), Refusal> {
+        self.keep(&inspection, issued).await?;
+        let (gateway, call) = (&self.gateway, self.outcome.call);
+        let records =
+            record::describe_openings(&inspection, &self.request, call, &gateway.vault.mint);
+        let commits = records.iter().map(|record| gateway.trace.commit(record));
+        let receipts = futures_util::future::try_join_all(commits).await?;
+        for (record, receipt) in records.into_iter().zip(receipts) {
+            self.publish(record, Some(receipt.id()), self.begin());
         }
-        let kept = Box::pin(async {
-            self.keep(&inspection, issued).await?;
-            let (gateway, call) = (&self.gateway, self.outcome.call);
-            let records =
-                record::describe_openings(&inspection, &self.request, call, &gateway.vault.mint);
-            let commits = records.iter().map(|record| gateway.trace.commit(record));
-            let receipts = futures_util::future::try_join_all(commits).await?;
-            for (record, receipt) in records.into_iter().zip(receipts) {
-                self.publish(record, Some(receipt.id()), self.begin());
-            }
-            // An application that asked for the values is to get them.
-            match self.subject.action {
-                Action::Tool(_) => self.watch_for(inspection.values),
-                _ => Ok(()),
-            }
-        });
-        kept.await.map_err(|refusal: Refusal| refusal.executed(Executed::No))
+        // An application that asked for the values is to get them.
+        match self.subject.action {
+            Action::Tool(_) => self.watch_for(inspection.values),
+            _ => Ok(()),
+        }
     }
 
     async fn keep(&self, inspection: &Inspection, issued: &Values) -> Result<(), Refusal> {
@@ -185,7 +205,8 @@ impl Exchange {
         let call = self.call(action, self.subject.tool.clone(), Item::default());
         let judge = self.gateway.judge_of(&call.subject, &self.policies, Time::now());
         let verdict = judge.judge(&call, &judge.inspect(&call, false)).verdict;
-        self.subject.mode == Mode::Shadow || Refusal::of(&verdict).is_none()
+        self.gateway.bar(&call.subject, judge.now).is_ok()
+            && (self.subject.mode == Mode::Shadow || Refusal::of(&verdict).is_none())
     }
 
     /// Whether some content could make the policies let the caller do this.
@@ -196,6 +217,8 @@ impl Exchange {
             ..self.subject.clone()
         };
         could_allow(&subject, &self.policies)
+            && (!subject.action.needs_permit()
+                || subject.caller.credential.check(&subject, self.request.time).is_ok())
     }
 
     /// Notes that the target has answered.
@@ -230,6 +253,9 @@ impl Exchange {
         tool: Tool,
         item: Item,
     ) -> Result<(Inspection, Values, Option<Item>), Refusal> {
+        if action == Action::Receive {
+            self.measure(&item);
+        }
         let mut call = self.call(action, tool, item);
         self.outcome.unscanned |= call.items.iter().any(|item| item.unscanned);
         if self.outcome.unscanned_parts.is_empty() {
@@ -280,7 +306,7 @@ impl Exchange {
     /// The start of a decision within this call.
     fn begin(&self) -> Arrival {
         let link = self.arrival.link.map(|link| link.child());
-        Arrival { time: Time::now(), instant: Instant::now(), link }
+        Arrival { time: Time::now(), instant: Instant::now(), link, approval: None }
     }
 
     fn publish(&self, record: DecisionRecord, id: Option<&str>, began: Arrival) {
@@ -310,6 +336,7 @@ impl Exchange {
                 | Code::ApprovalNeeded
                 | Code::PolicyError
                 | Code::CannotSanitize
+                | Code::Suspended
         );
         if self.outcome.executed == Executed::Yes {
             refusal.executed = Executed::Yes;
@@ -318,7 +345,9 @@ impl Exchange {
                 refusal.reason
             );
         }
-        self.outcome.outcome = if by_rule { Outcome::Withheld } else { Outcome::Failed };
+        let answered = self.outcome.executed == Executed::Yes;
+        self.outcome.outcome =
+            if by_rule && answered { Outcome::Withheld } else { Outcome::Failed };
         self.outcome.executed = refusal.executed;
         (self.outcome.code, self.outcome.reason) =
             (Some(refusal.code), Some(refusal.reason.clone()));
@@ -327,7 +356,7 @@ impl Exchange {
 
     fn call(&self, action: Action, tool: Tool, item: Item) -> Call {
         Call {
-            subject: Subject { action, tool, cost: None, ..self.subject.clone() },
+            subject: Subject { action, tool, ..self.subject.clone() },
             items: vec![item],
             flaw: None,
         }
@@ -336,15 +365,15 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
+        self.settle(self.outcome.outcome == Outcome::Completed);
+        if self.request.verdict.code == Code::Repeated {
+            self.outcome.executed = Executed::No;
+        }
         let duration = self.arrival.instant.elapsed();
         (self.outcome.time, self.outcome.duration_us) =
             (Time::now(), Some(duration.as_micros() as u64));
         self.gateway.trace.outcome(&self.outcome);
-        self.gateway.telemetry.metrics.finished(
-            &self.request.action,
-            self.outcome.outcome,
-            duration,
-        );
+        self.gateway.telemetry.metrics.finished(&self.request, &self.outcome, duration);
         self.gateway.export(
             self.arrival,
             &self.request,

@@ -1,0 +1,163 @@
+//! Calls that wait for a person.
+//!
+//! `approval/ID` holds the request and the decisions on it, and memory has them all.
+//! `approval-call/ID` holds the call itself until the approval expires. That one has been used is
+//! a claim in the ledger, so the record that lets the call through is also what uses it up.
+
+mod preview;
+mod request;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+pub use preview::{excerpt, preview, visible};
+pub use request::{Approval, Status, Vote};
+
+use crate::call::{ApprovalId, Verdict};
+use crate::clock::Time;
+use crate::limits::{First, Lane, Limits};
+use crate::state::{Change, Error, Store};
+use crate::sync::lock;
+use crate::trace::{ClaimSort, Receipt};
+
+const PREFIX: &str = "approval/";
+
+#[derive(Debug)]
+pub struct Approvals {
+    store: Arc<dyn Store>,
+    limits: Arc<Limits>,
+    all: Mutex<BTreeMap<ApprovalId, Arc<Approval>>>,
+    turn: tokio::sync::Mutex<()>,
+    changes: watch::Sender<()>,
+}
+
+/// The right to add or change an approval, from looking at what there is until it is stored.
+pub struct Turn<'a> {
+    approvals: &'a Approvals,
+    _guard: tokio::sync::MutexGuard<'a, ()>,
+}
+
+/// A call as the agent sent it, without its credentials.
+#[derive(Serialize, Deserialize)]
+pub struct HeldCall {
+    pub method: String,
+    pub target: String,
+    /// Values are percent-encoded.
+    pub headers: Vec<(String, String)>,
+    /// Decompressed, in base64.
+    pub body: String,
+    pub session: Option<String>,
+    pub user: Option<String>,
+    /// What approvers are shown, as JSON.
+    pub arguments: String,
+    /// Those in `arguments`.
+    pub handles: Vec<String>,
+}
+
+impl Approvals {
+    pub async fn open(store: Arc<dyn Store>, limits: Arc<Limits>) -> Result<Self, Error> {
+        let all: Vec<Arc<Approval>> = store.read_all(PREFIX).await?;
+        let all = Mutex::new(all.into_iter().map(|it| (it.id, it)).collect());
+        Ok(Self { store, limits, all, turn: Default::default(), changes: watch::Sender::new(()) })
+    }
+
+    pub fn get(&self, id: ApprovalId) -> Option<Arc<Approval>> {
+        lock(&self.all).get(&id).cloned()
+    }
+
+    /// Oldest first.
+    pub fn list(&self) -> Vec<Arc<Approval>> {
+        let mut all: Vec<_> = lock(&self.all).values().cloned().collect();
+        all.sort_by_key(|approval| approval.created);
+        all
+    }
+
+    pub fn status(&self, approval: &Approval, now: Time) -> Status {
+        let used = approval.is_approved() && self.user_of(approval, now).is_some();
+        approval.status(used, now)
+    }
+
+    /// The call that has used it.
+    pub fn user_of(&self, approval: &Approval, now: Time) -> Option<First> {
+        self.limits.holder(ClaimSort::Approval, &approval.id.to_string(), Lane::Enforced, now)
+    }
+
+    /// Those for the same call, each with its status.
+    pub fn of_call(&self, digest: &str, now: Time) -> Vec<(Status, Arc<Approval>)> {
+        let same: Vec<_> =
+            lock(&self.all).values().filter(|it| it.digest == digest).cloned().collect();
+        same.into_iter().map(|approval| (self.status(&approval, now), approval)).collect()
+    }
+
+    /// The one that a retry shares. A denial stands until it expires, whatever the rules now ask.
+    pub fn find(&self, digest: &str, verdict: &Verdict, now: Time) -> Option<Arc<Approval>> {
+        let live =
+            self.of_call(digest, now).into_iter().filter(|(status, approval)| match status {
+                Status::Denied => now < approval.expires,
+                Status::Approved | Status::Pending => approval.covers(verdict),
+                Status::Used | Status::Expired => false,
+            });
+        live.min_by_key(|(status, _)| *status).map(|(_, approval)| approval)
+    }
+
+    pub fn pending(&self, now: Time) -> Vec<Arc<Approval>> {
+        let all = lock(&self.all);
+        all.values().filter(|it| it.status(false, now) == Status::Pending).cloned().collect()
+    }
+
+    /// `None` once the approval has expired.
+    pub async fn call(&self, id: ApprovalId) -> Result<Option<HeldCall>, Error> {
+        self.store.read(call_key(id)).await
+    }
+
+    pub async fn turn(&self) -> Turn<'_> {
+        Turn { approvals: self, _guard: self.turn.lock().await }
+    }
+
+    /// Changes whenever one is added or decided.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    /// Returns once it is no longer pending.
+    pub async fn decided(&self, id: ApprovalId) {
+        let mut changes = self.changes();
+        let pending = || self.get(id).filter(|it| it.status(false, Time::now()) == Status::Pending);
+        while let Some(approval) = pending() {
+            let _ =
+                tokio::time::timeout(approval.expires.since(Time::now()), changes.changed()).await;
+        }
+    }
+
+    pub fn forget_expired(&self, now: Time) {
+        lock(&self.all).retain(|_, approval| now < approval.kept_until());
+    }
+}
+
+impl Turn<'_> {
+    /// Stores a new approval with its call, or a changed one.
+    pub async fn put(
+        &self,
+        approval: Approval,
+        call: Option<&HeldCall>,
+        receipt: &Receipt,
+    ) -> Result<Arc<Approval>, Error> {
+        let (Approvals { store, all, changes, .. }, id) = (self.approvals, approval.id);
+        let own = Change::put(format!("{PREFIX}{id}"), &approval, Some(approval.kept_until()));
+        let call = call.map(|call| Change::put(call_key(id), call, Some(approval.expires)));
+        store
+            .commit(call.into_iter().chain([own]).collect::<Result<_, _>>()?, receipt, Time::now())
+            .await?;
+        let approval = Arc::new(approval);
+        lock(all).insert(id, approval.clone());
+        changes.send_replace(());
+        Ok(approval)
+    }
+}
+
+fn call_key(id: ApprovalId) -> String {
+    format!("approval-call/{id}")
+}

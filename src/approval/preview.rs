@@ -1,0 +1,101 @@
+//! A call's arguments as approvers see them: JSON that stays text wherever it is shown.
+
+use crate::call::{Item, Part, Place};
+use crate::json::Type;
+
+/// Slack takes 3,000 characters in one block.
+const EXCERPT: usize = 2500;
+
+/// An object with `path`, `query` and `body`, as far as the call has them, and with `named`.
+/// Numbers are as the agent wrote them.
+pub fn preview(named: &[(&str, String)], items: &[Item]) -> String {
+    let mut members: Vec<_> = named.iter().map(|(name, text)| (*name, quote(text))).collect();
+    for (name, place) in [("path", Place::Path), ("query", Place::Query), ("body", Place::Body)] {
+        let parts = items.iter().flat_map(|item| &item.parts).filter(|part| part.place == place);
+        let parts: Vec<_> = parts.filter(|part| !part.raw().is_empty()).collect();
+        members.extend(join(&parts).map(|json| (name, json)));
+    }
+    let members: Vec<_> = members.iter().map(|(name, json)| format!("\"{name}\":{json}")).collect();
+    visible(&format!("{{{}}}", members.join(",")))
+}
+
+/// The start of a preview, and whether that is all of it.
+pub fn excerpt(preview: &str) -> (String, bool) {
+    let end = preview.floor_char_boundary(EXCERPT);
+    (preview.get(..end).unwrap_or_default().to_owned(), end == preview.len())
+}
+
+fn join(parts: &[&Part]) -> Option<String> {
+    let objects: Option<Vec<_>> = (parts.iter())
+        .map(|part| part.arguments().map(|it| it.root).filter(|root| root.ty() == Type::Object))
+        .collect();
+    let show = |part: &&Part| match (part.arguments(), std::str::from_utf8(part.raw())) {
+        (Some(arguments), _) => arguments.root.raw().to_owned(),
+        (None, Ok(text)) => quote(text),
+        (None, Err(_)) => {
+            let mut texts = Vec::new();
+            part.each_text(&mut |text| texts.push(quote(text.decoded)));
+            format!(r#"{{"bytes":{},"text":[{}]}}"#, part.raw().len(), texts.join(","))
+        }
+    };
+    Some(match (parts, objects) {
+        ([], _) => return None,
+        ([one], _) => show(one),
+        (_, Some(objects)) => {
+            let members = objects.iter().flat_map(|object| object.members());
+            let members: Vec<_> =
+                members.map(|(key, value)| [key.raw(), ":", value.raw()].concat()).collect();
+            format!("{{{}}}", members.join(","))
+        }
+        _ => format!("[{}]", parts.iter().map(show).collect::<Vec<_>>().join(",")),
+    })
+}
+
+fn quote(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+/// The same JSON on one line. In its strings, an escape stands for each character that cannot be
+/// seen or that reorders text, and for each that starts markup, a mention or a template.
+pub fn visible(json: &str) -> String {
+    let (mut out, mut in_string, mut escaped) = (String::with_capacity(json.len()), false, false);
+    for c in json.chars() {
+        let shown = match c {
+            '<' | '>' | '&' => false,
+            '{' => !out.ends_with(['{', '$']),
+            // These letters are blank.
+            '\u{115F}' | '\u{1160}' | '\u{3164}' | '\u{FFA0}' => false,
+            _ => (' '..='~').contains(&c) || c.is_alphanumeric() || "€£¥‘’“”–—…".contains(c),
+        };
+        if !in_string {
+            out.extend((!c.is_ascii_whitespace()).then_some(c));
+        } else if shown {
+            out.push(c);
+        } else {
+            out.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        }
+        in_string ^= c == '"' && !escaped;
+        escaped = in_string && c == '\\' && !escaped;
+    }
+    out
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_shown_is_the_same_json_without_markup() {
+        let json = "{ \"a\\\\\": \"<!here> \\\" {{DATE(x)}} ${y} \u{202E}é 😀\",\n \"n\": [{}] }";
+        let shown = visible(json);
+        assert_eq!(
+            serde_json::from_str::<serde_json::Value>(&shown).unwrap(),
+            json.parse::<serde_json::Value>().unwrap()
+        );
+        assert!(
+            ["<", "{{", "${", "\u{202E}", "\n"].iter().all(|text| !shown.contains(text)),
+            "{shown}"
+        );
+        assert!(shown.contains('é'));
+    }
+}

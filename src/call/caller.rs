@@ -1,0 +1,107 @@
+//! Who is calling. All of it comes from credentials and from what the gateway has seen.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Action, Author, Code, Cost, Label, Name, Refusal, Resource, Subject};
+use crate::clock::Time;
+
+#[derive(Clone, Debug, Default)]
+pub struct Caller {
+    pub agent: Name,
+    pub credential: Credential,
+    /// Those that its credential adds to the config's.
+    pub groups: BTreeSet<Name>,
+    pub author: Author,
+    /// The session's name. `None` is the agent's standing session.
+    pub session: Option<String>,
+    pub labels: BTreeSet<Label>,
+    /// The agents that delegated this call.
+    pub chain: Vec<Name>,
+    /// How many hops led to it.
+    pub depth: u8,
+    /// The end user that the agent acts for.
+    pub user: Option<String>,
+    /// Against each limit that a rule reads, before this call.
+    pub spent: BTreeMap<Name, Spent>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Spent {
+    pub calls: u64,
+    pub cost: Cost,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum Credential {
+    /// The agent's own token, or none for the default agent.
+    #[default]
+    Static,
+    Issued(Arc<Grant>),
+    /// Of this issuer.
+    Jwt(Name),
+    Certificate,
+    /// This peer vouched for the caller.
+    Hop(Name),
+}
+
+/// What a token from `aegis token issue` stands for.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Grant {
+    pub id: Name,
+    pub agent: Name,
+    /// If there are none, any.
+    pub actions: BTreeSet<Name>,
+    /// If there are none, any.
+    pub namespaces: BTreeSet<Name>,
+    pub session: Option<String>,
+    pub user: Option<String>,
+    pub expires: Time,
+    /// Tells a call that is held.
+    #[serde(skip)]
+    pub revoked: AtomicBool,
+}
+
+impl Credential {
+    /// As the record names it.
+    pub fn name(&self) -> Option<String> {
+        match self {
+            Self::Static => None,
+            Self::Issued(grant) => Some(["token:", &grant.id].concat()),
+            Self::Jwt(issuer) => Some(["jwt:", issuer].concat()),
+            Self::Certificate => Some("spiffe".into()),
+            Self::Hop(peer) => Some(["peer:", peer].concat()),
+        }
+    }
+
+    /// Refuses what is beyond the credential's scope. It permits nothing.
+    pub fn check(&self, subject: &Subject, now: Time) -> Result<(), Refusal> {
+        let Self::Issued(grant) = self else { return Ok(()) };
+        if grant.revoked.load(Relaxed) || grant.expires <= now {
+            return Err(Refusal::new(
+                Code::Unauthenticated,
+                "the token has expired or was revoked",
+            ));
+        }
+        let (resource, actions) = (subject.resource.name(), &grant.actions);
+        // Whoever may call a tool of an MCP server has to be able to greet it.
+        let greets = |name: &str| {
+            subject.action == Action::Protocol && name.split('.').next() == Some(resource)
+        };
+        let beyond = match &subject.resource {
+            _ if !actions.is_empty() && !actions.iter().any(|to| subject.is(to) || greets(to)) => {
+                format!("the action `{}` on `{resource}`", subject.action.name())
+            }
+            Resource::Memory(name)
+                if !grant.namespaces.is_empty() && !grant.namespaces.contains(name) =>
+            {
+                format!("the namespace `{name}`")
+            }
+            _ => return Ok(()),
+        };
+        Err(Refusal::new(Code::OutOfScope, format!("the token's scope does not include {beyond}")))
+    }
+}

@@ -1,0 +1,275 @@
+//! How commands reach the admin API: on another machine, on this one, or with no gateway running.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::header::AUTHORIZATION;
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use tokio::runtime::Runtime;
+
+use super::{ConfigFile, Failure, usage};
+use crate::config::{Config, Secret};
+use crate::identity::is_loopback;
+use crate::keys::{DataFolder, Layout};
+use crate::server::{Server, Unattended};
+use crate::source::Problem;
+use crate::upstream::{self, Body, Client, boxed, full, tls::Roots};
+
+const TOKEN_VARIABLE: &str = "AEGIS_OPERATOR_TOKEN";
+/// For a gateway that is starting or stopping, or for another command.
+const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reaching the gateway")]
+pub(super) struct Reach {
+    #[command(flatten)]
+    pub config: ConfigFile,
+    /// The admin listener of a gateway elsewhere, such as https://aegis.internal:7071
+    #[arg(long, value_name = "URL", env = "AEGIS_SERVER", value_parser = server)]
+    pub server: Option<url::Url>,
+    /// Your operator token; left out, $AEGIS_OPERATOR_TOKEN or else the data folder's admin.token
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// The authorities to trust for an https:// server
+    #[arg(long, value_name = "FILE", requires = "server")]
+    ca_file: Option<PathBuf>,
+}
+
+fn server(text: &str) -> Result<url::Url, &'static str> {
+    let text = if text.contains("://") {
+        text.trim().to_owned()
+    } else {
+        format!("http://{}", text.trim())
+    };
+    (url::Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https")))
+        .ok_or("expected a URL that starts with http:// or https://")
+}
+
+pub(super) struct Admin {
+    link: Link,
+    token: String,
+    runtime: Runtime,
+}
+
+enum Link {
+    Http(Box<Client>, String),
+    Unattended(Unattended),
+}
+
+/// One object of a listing. Its numbers stay as they were written.
+pub(super) struct Row(BTreeMap<String, Box<RawValue>>);
+
+impl Reach {
+    pub fn connect(&self) -> Result<Admin, Failure> {
+        let runtime = Server::runtime()?;
+        let given = (self.token_file.clone().map(Secret::File)).or_else(|| {
+            std::env::var_os(TOKEN_VARIABLE).map(|_| Secret::Env(TOKEN_VARIABLE.into()))
+        });
+        let first = |config: Config| Secret::File(Layout(config.data_dir).admin_token());
+        let (link, token) = match (&self.server, given) {
+            (None, given) => {
+                let config = self.config.load()?;
+                (local(&config, &runtime)?, given.unwrap_or_else(|| first(config)))
+            }
+            (Some(url), Some(given)) => {
+                (http(url, Roots::of(url, self.ca_file.as_deref()))?, given)
+            }
+            // This folder's token is not for another machine to see.
+            (Some(url), None) if is_loopback(url.authority()) && self.config.config.is_file() => {
+                (http(url, Roots::of(url, self.ca_file.as_deref()))?, first(self.config.load()?))
+            }
+            _ => {
+                return Err(usage(format!(
+                    "--server needs your operator token, in --token-file or ${TOKEN_VARIABLE}"
+                )));
+            }
+        };
+        Ok(Admin { link, token: token.read()?, runtime })
+    }
+}
+
+fn http(url: &url::Url, roots: Roots<'_>) -> Result<Link, Problem> {
+    let base = url.as_str().trim_end_matches('/').to_owned();
+    Ok(Link::Http(upstream::client(roots, PATIENCE)?.into(), base))
+}
+
+fn local(config: &Config, runtime: &Runtime) -> Result<Link, Problem> {
+    let (layout, started) = (Layout(config.data_dir.clone()), Instant::now());
+    loop {
+        if let Some([_, admin]) = layout.running_gateway() {
+            let (scheme, roots) = config
+                .admin_tls
+                .as_ref()
+                .map_or(("http", Roots::None), |tls| ("https", Roots::Own(&tls.cert_file)));
+            return http(&server(&format!("{scheme}://{admin}")).map_err(Problem::error)?, roots);
+        }
+        match DataFolder::open(&layout.0) {
+            Err(_) if layout.is_in_use() && started.elapsed() <= PATIENCE => {}
+            data => return runtime.block_on(Unattended::open(config, data?)).map(Link::Unattended),
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+impl Admin {
+    pub fn get(&self, path: &str) -> Result<Bytes, Failure> {
+        self.call(Method::GET, path, &Value::Null)
+    }
+
+    pub fn call(&self, method: Method, path: &str, body: &Value) -> Result<Bytes, Failure> {
+        let mut whole = Vec::new();
+        self.stream(method, path, body, &mut |piece| Ok(whole.write_all(piece)?))?;
+        Ok(whole.into())
+    }
+
+    /// Hands on the pieces of a reply that is a success.
+    pub fn stream(
+        &self,
+        method: Method,
+        path: &str,
+        body: &Value,
+        take: &mut dyn FnMut(&[u8]) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        self.runtime.block_on(async {
+            let sent = tokio::time::timeout(TIMEOUT, self.send(method, path, body)).await;
+            let (head, mut body) =
+                sent.map_err(|_| Problem::error("the gateway did not answer"))??.into_parts();
+            let mut refusal = Vec::new();
+            while let Some(frame) = body.frame().await {
+                let piece = frame
+                    .map_err(|_| Problem::error("the gateway's reply broke off"))?
+                    .into_data()
+                    .unwrap_or_default();
+                if head.status.is_success() { take(&piece)? } else { refusal.extend(piece) }
+            }
+            let detail = serde_json::from_slice::<Value>(&refusal).ok();
+            let detail = detail
+                .as_ref()
+                .filter(|it| it.get("decision").is_none())
+                .and_then(|it| it.get("detail")?.as_str());
+            match (head.status, detail.map(printable)) {
+                (status, _) if status.is_success() => Ok(()),
+                (StatusCode::BAD_REQUEST, Some(detail)) => Err(usage(detail)),
+                (_, Some(detail)) => Err(Problem::error(detail).into()),
+                (status, None) => {
+                    let problem = Problem::error(format!("the server answered {status}"));
+                    Err(problem.help("--server takes the address of `admin_listen`").into())
+                }
+            }
+        })
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        body: &Value,
+    ) -> Result<Response<Body>, Problem> {
+        let base = if let Link::Http(_, base) = &self.link { base } else { "" };
+        let request = Request::builder().method(method).uri([base, path].concat());
+        let body = full(if body.is_null() { String::new() } else { body.to_string() });
+        let request = request.header(AUTHORIZATION, format!("Bearer {}", self.token)).body(body);
+        let request =
+            request.map_err(|error| Problem::error(format!("cannot make the request: {error}")))?;
+        match &self.link {
+            Link::Unattended(node) => Ok(node.serve(request).await),
+            Link::Http(client, base) => {
+                client.request(request).await.map(|reply| reply.map(boxed)).map_err(|error| {
+                    Problem::error(format!(
+                        "cannot reach the gateway at {base}: {}",
+                        upstream::root_cause(&error)
+                    ))
+                })
+            }
+        }
+    }
+}
+
+impl Row {
+    pub fn of(json: &[u8]) -> Result<Self, Failure> {
+        serde_json::from_slice(json).map(Self).map_err(unreadable)
+    }
+
+    /// A field as text for a terminal. A list's elements are joined, and null is empty.
+    pub fn text(&self, name: &str) -> String {
+        let raw = self.raw(name);
+        printable(&match serde_json::from_str(raw).unwrap_or_default() {
+            Value::Null => String::new(),
+            Value::String(text) => text,
+            Value::Array(list) => {
+                list.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(", ")
+            }
+            _ => raw.to_owned(),
+        })
+    }
+
+    pub fn raw(&self, name: &str) -> &str {
+        self.0.get(name).map_or("null", |raw| raw.get())
+    }
+
+    /// To the second.
+    pub fn time(&self, name: &str) -> String {
+        format!("{:.19}Z", self.text(name))
+    }
+}
+
+pub(super) fn rows(listing: &[u8]) -> Result<Vec<Row>, Failure> {
+    serde_json::from_slice::<Vec<_>>(listing)
+        .map(|rows| rows.into_iter().map(Row).collect())
+        .map_err(unreadable)
+}
+
+/// Prints a listing as one JSON object a line, or as a table. `empty` stands in for a table without rows.
+pub(super) fn print<const N: usize>(
+    listing: &[u8],
+    json: bool,
+    (headings, empty): ([&str; N], &str),
+    cells: impl Fn(&Row) -> [String; N],
+    out: &mut dyn Write,
+) -> Result<(), Failure> {
+    if json {
+        let objects: Vec<&RawValue> = serde_json::from_slice(listing).map_err(unreadable)?;
+        return Ok(objects.iter().try_for_each(|object| writeln!(out, "{object}"))?);
+    }
+    let table: Vec<_> =
+        [headings.map(str::to_owned)].into_iter().chain(rows(listing)?.iter().map(cells)).collect();
+    if table.len() == 1 {
+        return Ok(writeln!(out, "{empty}")?);
+    }
+    let width = |column| {
+        table.iter().filter_map(|row| row.get(column)).map(|it: &String| it.chars().count()).max()
+    };
+    let widths: Vec<_> = (0..N).filter_map(width).collect();
+    for row in &table {
+        let line: String =
+            row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    Ok(())
+}
+
+/// The query string of those that are given.
+pub(super) fn query(fields: &Value) -> String {
+    let mut query = url::form_urlencoded::Serializer::new(String::new());
+    for (name, value) in
+        fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null())
+    {
+        query.append_pair(name, &value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+    }
+    query.finish()
+}
+
+pub(super) fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+fn unreadable(error: serde_json::Error) -> Failure {
+    Problem::error(format!("the gateway's reply cannot be read: {error}")).into()
+}

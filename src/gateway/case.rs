@@ -1,0 +1,99 @@
+//! From a call to its verdict: all that the pure steps need is looked up around them.
+
+use std::sync::Arc;
+
+use super::inspect::Inspection;
+use super::judge::{Judge, Judged};
+use super::{Arrival, Gateway, record, unblocking};
+use crate::call::{Call, Code, Item, Mode, Part, Refusal, Subject};
+use crate::clock::Time;
+use crate::dlp::Swap;
+use crate::policy::PolicySet;
+use crate::trace::DecisionRecord;
+
+/// A call that has been decided.
+pub(super) struct Case {
+    pub policies: Arc<PolicySet>,
+    pub inspection: Inspection,
+    pub judged: Judged,
+    pub record: DecisionRecord,
+}
+
+impl Gateway {
+    pub(super) async fn decide(&self, call: &mut Call, arrival: Arrival) -> Case {
+        let (policies, now) = (self.policies.load_full(), Time::now());
+        if let Err(failure) = self.recall_session(&mut call.subject).await {
+            call.flaw = Some(failure);
+        }
+        if let Err(bar) = self.bar(&call.subject, now) {
+            (call.flaw, call.subject.mode) = (Some(bar), Mode::Enforce);
+        }
+        if !policies.limits_read().is_empty() {
+            let spent = self.limits.spent(policies.limits_read(), &call.subject, now);
+            Arc::make_mut(&mut call.subject.caller).spent = spent;
+        }
+        let judge = self.judge_of(&call.subject, &policies, now);
+        let mut inspection = unblocking(&call.items, || judge.inspect(call, true));
+        if inspection.flaw.is_none() && inspection.permitted().next().is_some() {
+            inspection.flaw = Box::pin(self.look_up(&mut inspection, &call.subject)).await.err();
+        }
+        let judged = unblocking(&call.items, || judge.judge(call, &inspection));
+        let record = record::describe(call, &judged, &policies, &self.keys, arrival.link, now);
+        Case { policies, inspection, judged, record }
+    }
+
+    /// What stops a call whatever the rules say, and in shadow mode too.
+    pub(super) fn bar(&self, subject: &Subject, now: Time) -> Result<(), Refusal> {
+        let caller = &subject.caller;
+        self.suspensions
+            .check(subject, || self.keys.session(&caller.agent, caller.session.as_deref()))?;
+        caller.credential.check(subject, now)
+    }
+
+    /// An operator's own words, in the form that is fit to record.
+    pub fn redact(&self, text: &str) -> String {
+        let item = Item::of(Part::text(text.trim().to_owned().into()));
+        let redacted = self.scanner.lens(None).rewrite_item(&item, &mut |seen| {
+            Some(Swap::Text(format!("[{}]", seen.kinds.first().map_or("handle", |kind| kind.0))))
+        });
+        let item = redacted.map_or_else(|_| Item::default(), |redacted| redacted.unwrap_or(item));
+        item.parts.iter().map(|part| String::from_utf8_lossy(part.raw())).collect()
+    }
+
+    async fn look_up(&self, inspection: &mut Inspection, subject: &Subject) -> Result<(), Refusal> {
+        let wanted = inspection.permitted().flat_map(|opening| &opening.handles);
+        let wanted: Vec<_> = wanted.map(String::as_str).collect();
+        let mut values = self.vault.open(&wanted, Some(&subject.caller)).await?;
+        // A kind that the config has dropped must not open under the rule of another.
+        for opening in inspection.permitted() {
+            for handle in &opening.handles {
+                if values.get(handle).is_some_and(|sealed| sealed.kind != opening.kind.0) {
+                    values.remove(handle);
+                }
+            }
+        }
+        inspection.values = values;
+        let is_known = |handle| inspection.values.contains_key(handle);
+        let Some(opening) = inspection.permitted().find(|at| !at.handles.iter().all(is_known))
+        else {
+            return Ok(());
+        };
+        let place = Some(&opening.template)
+            .filter(|template| !template.is_empty() && !template.contains("{}"));
+        let place = place.map(|template| format!(" at `{template}`")).unwrap_or_default();
+        let reason = format!(
+            "the handle{place} is unknown, expired, erased, altered or of another scope, so it cannot be opened; copy it exactly, or fetch the value again"
+        );
+        Err(Refusal::new(Code::UnknownHandle, reason))
+    }
+
+    pub(super) fn judge_of<'a>(
+        &'a self,
+        subject: &'a Subject,
+        policies: &'a PolicySet,
+        now: Time,
+    ) -> Judge<'a> {
+        let lens = self.scanner.lens(Some((&subject.resource, &subject.tool.judged)));
+        Judge { subject, lens, mint: &self.vault.mint, policies, now }
+    }
+}

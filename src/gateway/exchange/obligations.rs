@@ -1,0 +1,138 @@
+//! What a call that was let through owes: to its session, to the agent that it calls, to its
+//! budgets and to its repeats.
+
+use http::{HeaderMap, Response};
+
+use super::Exchange;
+use crate::call::{Executed, Item, Mode, Refusal, Resource};
+use crate::clock::Time;
+use crate::limits::{Closing, KeptReply};
+use crate::session::Marks;
+use crate::trace::ClaimSort;
+use crate::upstream::{Body, full};
+
+impl Exchange {
+    /// Renews the session's marks, and binds them to the agent that is called.
+    pub(super) async fn pass_marks(&mut self) -> Result<(), Refusal> {
+        let (gateway, caller) = (&self.gateway, &self.subject.caller);
+        if !(caller.labels.is_empty() && caller.chain.is_empty()) {
+            // A renewal that fails loses nothing yet.
+            let _ = Box::pin(self.mark(&Marks::default())).await;
+        }
+        if gateway.upstream(&self.subject.resource).is_some_and(|it| it.callee.is_some())
+            && self.admission.first_reply.is_none()
+        {
+            let named = self.admission.named_session.as_deref();
+            let bound = Box::pin(gateway.bind(&self.subject, named, &self.receipt)).await;
+            self.visit = self.unless_shadow(bound)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the session the labels of what has answered, before any of the answer leaves.
+    pub(in crate::gateway) async fn take_labels(&self) -> Result<(), Refusal> {
+        let (action, resource) = (&self.subject.action, &self.subject.resource);
+        let Some(upstream) = self.gateway.upstream(resource).filter(|_| action.needs_permit())
+        else {
+            return Ok(());
+        };
+        let of_tool =
+            self.policies.tool(action, resource).into_iter().flat_map(|tool| &tool.labels);
+        let marks = Marks {
+            labels: upstream.labels.iter().chain(of_tool).cloned().collect(),
+            ..Marks::default()
+        };
+        if marks.labels.is_empty() {
+            Ok(())
+        } else {
+            self.unless_shadow(Box::pin(self.mark(&marks)).await)
+        }
+    }
+
+    async fn mark(&self, marks: &Marks) -> Result<(), Refusal> {
+        let Some(session) = &self.request.session else { return Ok(()) };
+        Ok(self.gateway.sessions.mark(session, marks, &self.receipt).await?)
+    }
+
+    /// A store that fails stops no call in shadow mode.
+    fn unless_shadow<T: Default>(&self, result: Result<T, Refusal>) -> Result<T, Refusal> {
+        result.or_else(|refusal| {
+            if self.subject.mode == Mode::Shadow { Ok(T::default()) } else { Err(refusal) }
+        })
+    }
+
+    /// Adds the gateway's own headers to the request for the upstream.
+    pub fn introduce(&self, headers: &mut HeaderMap) -> Result<(), Refusal> {
+        self.gateway.introduce(&self.subject, headers)
+    }
+
+    /// Returns once an operator suspends the call. One to memory is over too soon to be cut off.
+    pub fn suspended(&self) -> impl Future<Output = Refusal> + Send + use<> {
+        let (gateway, subject, request) =
+            (self.gateway.clone(), self.subject.clone(), self.request.clone());
+        async move {
+            if let Resource::Memory(_) = subject.resource {
+                std::future::pending::<()>().await;
+            }
+            let session = request.session.as_deref().unwrap_or_default();
+            gateway.suspensions.watch(&subject, session).await.executed(Executed::Unknown)
+        }
+    }
+
+    /// For a repeat, what stands in for the upstream's reply.
+    pub fn first_reply(&mut self) -> Option<Response<Body>> {
+        let kept = self.admission.first_reply.take()?;
+        let mut response = Response::new(full(kept.body()));
+        *response.status_mut() = kept.status.try_into().unwrap_or_default();
+        let headers = kept.headers.iter().filter_map(|(name, value)| {
+            Some((name.parse::<http::HeaderName>().ok()?, value.parse().ok()?))
+        });
+        response.headers_mut().extend(headers);
+        response
+            .headers_mut()
+            .insert("idempotent-replayed", http::HeaderValue::from_static("true"));
+        Some(response)
+    }
+
+    pub fn keeps_reply(&self) -> bool {
+        self.admission.keep_as.is_some()
+    }
+
+    /// Keeps a whole reply for repeats. Without it they get a conflict, so a failure is none.
+    pub async fn keep_reply(&mut self, head: &http::response::Parts, body: &[u8]) {
+        let once = self.request.claims.iter().find(|claim| claim.sort == ClaimSort::Once);
+        let kept =
+            self.admission.keep_as.take().and_then(|digest| KeptReply::new(digest, head, body));
+        if let Some((kept, once)) = kept.zip(once) {
+            let _ = Box::pin(self.gateway.replies.keep(&kept, once.expires, &self.receipt)).await;
+        }
+    }
+
+    pub(super) fn measure(&mut self, item: &Item) {
+        let Some(meter) = &mut self.admission.meter else { return };
+        meter.read(item);
+        if meter.has_ended() {
+            self.settle(true);
+        }
+    }
+
+    /// Notes that the tool has not done its work, and is to be called again.
+    pub fn needs_input(&mut self) {
+        self.outcome.needs_input = self.admission.ticket.is_some();
+    }
+
+    /// Charges the call what it cost, and frees its place. This is done as soon as the target has
+    /// finished, since a client may send its next call before this one's stream has closed.
+    /// `whole` says that all of the reply was seen.
+    pub fn settle(&mut self, whole: bool) {
+        let Some(mut ticket) = self.admission.ticket.take() else { return };
+        let (meter, outcome) = (self.admission.meter.take(), &mut self.outcome);
+        outcome.cost = meter
+            .filter(|_| outcome.executed != Executed::No)
+            .map(|it| it.settle(outcome.status, whole));
+        let (executed, status, cost, needs_input) =
+            (outcome.executed, outcome.status, outcome.cost, outcome.needs_input);
+        ticket.settle(&Closing { time: Time::now(), executed, status, cost, needs_input });
+        self.visit = None;
+    }
+}

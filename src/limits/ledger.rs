@@ -1,0 +1,381 @@
+//! What calls have taken and given back. It does no I/O and reads no clock, so live calls and the
+//! records of past ones go through the same two steps, [`Ledger::book`] and [`Ledger::close`].
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::counter::{Counter, Use};
+use crate::call::{Code, Cost, Details, Executed, Mode, Name, Refusal, Spent};
+use crate::clock::{Time, spell, whole_seconds};
+use crate::config::Limit;
+use crate::segment::sha256;
+use crate::trace::{Charge, Claim, ClaimSort};
+
+/// For each limit. An agent that names its own sessions or users can ask for any number.
+const MAX_COUNTERS: usize = 100_000;
+const MAX_CLAIMS: usize = 1_000_000;
+
+/// Shadow mode is counted apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Lane {
+    Enforced,
+    /// In shadow mode, the calls that would have been let through.
+    Shadow,
+    /// And those that would not. They are shown, and take no room from the others.
+    Excess,
+}
+
+impl Lane {
+    pub fn of(mode: Mode) -> Self {
+        if mode == Mode::Enforce { Self::Enforced } else { Self::Shadow }
+    }
+}
+
+/// What a call takes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Booking {
+    pub time: Time,
+    pub lane: Lane,
+    pub cost: Cost,
+    pub limits: Vec<Charge>,
+    pub claims: Vec<Claim>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Booked {
+    pub booking: Booking,
+    /// For each charge, where it was put.
+    buckets: Vec<Option<Time>>,
+}
+
+/// How a call ended, under the names of its outcome record.
+#[derive(Debug, Deserialize)]
+pub struct Closing {
+    pub time: Time,
+    pub executed: Executed,
+    pub status: Option<u16>,
+    /// In place of what was reserved.
+    pub cost: Option<Cost>,
+    #[serde(default)]
+    pub needs_input: bool,
+}
+
+impl Closing {
+    pub(super) fn without_reply(executed: Executed, time: Time) -> Self {
+        Self { time, executed, status: None, cost: None, needs_input: false }
+    }
+}
+
+/// The call that has a claim.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct First {
+    /// `None` until its record is written.
+    pub seq: Option<u64>,
+    /// `None` while it is under way, for which time the claim does not expire.
+    pub executed: Option<Executed>,
+    pub status: Option<u16>,
+    pub expires: Time,
+}
+
+/// Why a booking cannot be made.
+#[derive(Debug)]
+pub enum Obstacle {
+    /// Another call has been charged since the rules were shown what was spent.
+    Stale,
+    Claimed(ClaimSort, First),
+    Refused(Refusal),
+}
+
+/// One counter, as `aegis budget` shows it.
+#[derive(Debug, Serialize)]
+pub struct Standing {
+    pub limit: Name,
+    /// `None` for a limit of which nothing is used.
+    pub counter: Option<String>,
+    pub enforced: bool,
+    pub calls: u64,
+    pub max_calls: Option<u64>,
+    pub cost: Cost,
+    pub max_cost: Option<Cost>,
+    pub concurrent: u64,
+    pub max_concurrent: Option<u64>,
+    pub per: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Ledger {
+    limits: BTreeMap<Name, Counters>,
+    claims: HashMap<u128, First>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Counters {
+    per: Option<Duration>,
+    lanes: BTreeMap<Lane, HashMap<String, Counter>>,
+}
+
+impl Ledger {
+    pub fn new(limits: &[Limit]) -> Self {
+        let empty = |it: &Limit| (it.id.clone(), Counters { per: it.per, lanes: BTreeMap::new() });
+        Self { limits: limits.iter().map(empty).collect(), claims: HashMap::new() }
+    }
+
+    /// Whether it counts over the same windows.
+    pub fn is_for(&self, limits: &[Limit]) -> bool {
+        let has = |limit: &Limit| self.limits.get(&limit.id).is_some_and(|it| it.per == limit.per);
+        self.limits.len() == limits.len() && limits.iter().all(has)
+    }
+
+    pub fn check(
+        &mut self,
+        booking: &Booking,
+        seen: &BTreeMap<Name, Spent>,
+        limits: &[Limit],
+    ) -> Result<(), Obstacle> {
+        let Booking { time: now, lane, .. } = *booking;
+        for Claim { sort, key, .. } in &booking.claims {
+            self.holder(*sort, key, lane, now)
+                .map_or(Ok(()), |first| Err(Obstacle::Claimed(*sort, first)))?;
+        }
+        if !booking.claims.is_empty() && self.claims.len() >= MAX_CLAIMS {
+            let reason = format!(
+                "the gateway remembers {MAX_CLAIMS} calls that may not be repeated, and has no room for more"
+            );
+            return Err(Obstacle::Refused(Refusal::new(Code::Overloaded, reason)));
+        }
+        for (id, seen) in seen {
+            let charged = booking.limits.iter().filter(|charge| charge.id == *id);
+            let mut counters = charged.map(|charge| &*charge.counter).peekable();
+            if counters.peek().is_some() && self.spent(id, lane, counters, now) != *seen {
+                return Err(Obstacle::Stale);
+            }
+        }
+        let exceeded = booking.limits.iter().filter_map(|charge| {
+            let limit = limits.iter().find(|limit| limit.id == charge.id)?;
+            let (wait, why) = self.limits.get_mut(&charge.id)?.exceeded(limit, charge, booking)?;
+            Some((whole_seconds(wait).max(1), &limit.id, why))
+        });
+        // A retry has to wait for the slowest of them.
+        let Some((seconds, id, why)) = exceeded.max_by_key(|(seconds, ..)| *seconds) else {
+            return Ok(());
+        };
+        let details =
+            Details { limit: Some(id.clone()), retry_after: Some(seconds), ..Details::default() };
+        Err(Obstacle::Refused(
+            Refusal::new(Code::LimitExceeded, format!("the limit `{id}` {why}")).with(details),
+        ))
+    }
+
+    pub fn book(&mut self, booking: Booking) -> Booked {
+        let Booking { time, lane, cost, .. } = booking;
+        for Claim { sort, key, expires } in &booking.claims {
+            let first = First { seq: None, executed: None, status: None, expires: *expires };
+            self.claims.insert(claim_key(*sort, key, lane), first);
+        }
+        let charge = |Charge { id, counter: name }: &Charge| {
+            let Counters { per, lanes } = self.limits.get_mut(id)?;
+            let counters = lanes.entry(lane).or_default();
+            if !counters.contains_key(name)
+                && (lane != Lane::Excess || counters.len() < MAX_COUNTERS)
+            {
+                counters.insert(name.clone(), Counter::default());
+            }
+            let counter = counters.get_mut(name)?;
+            counter.running += 1;
+            Some(per.map_or(time, |per| {
+                counter.slide(per, time);
+                counter.add(Use { calls: 1, cost: cost.billionths() }, per, time)
+            }))
+        };
+        Booked { buckets: booking.limits.iter().map(charge).collect(), booking }
+    }
+
+    pub fn recorded(&mut self, booking: &Booking, seq: u64) {
+        for Claim { sort, key, .. } in &booking.claims {
+            self.claims
+                .entry(claim_key(*sort, key, booking.lane))
+                .and_modify(|it| it.seq = Some(seq));
+        }
+    }
+
+    /// Only a call that was surely not sent gets back what it took.
+    pub fn close(&mut self, Booked { booking, buckets }: &Booked, closing: &Closing) {
+        let Closing { time, executed, status, cost, needs_input } = *closing;
+        let reserved = Use { calls: 1, cost: booking.cost.billionths() };
+        let settled = match executed {
+            Executed::No => Use::default(),
+            _ => Use { cost: cost.unwrap_or(booking.cost).billionths(), ..reserved },
+        };
+        for (Charge { id, counter }, bucket) in booking.limits.iter().zip(buckets) {
+            let Some((Counters { per, lanes }, bucket)) = self.limits.get_mut(id).zip(*bucket)
+            else {
+                continue;
+            };
+            let Some(counter) = lanes.get_mut(&booking.lane).and_then(|lane| lane.get_mut(counter))
+            else {
+                continue;
+            };
+            counter.running = counter.running.saturating_sub(1);
+            if let Some(per) = per.filter(|_| settled != reserved) {
+                counter.correct(bucket, [reserved, settled], per, time);
+            }
+        }
+        for Claim { sort, key, expires } in &booking.claims {
+            let key = claim_key(*sort, key, booking.lane);
+            let expires = match (sort, executed) {
+                (_, Executed::No) | (ClaimSort::OneAtATime, Executed::Yes) => None,
+                (ClaimSort::Once, _) if needs_input => None,
+                // The tool may still be at work.
+                (ClaimSort::OneAtATime, _) => Some(time.after(expires.since(booking.time))),
+                _ => Some(*expires),
+            };
+            match (self.claims.get_mut(&key), expires) {
+                (Some(first), Some(expires)) => {
+                    *first = First { executed: Some(executed), status, expires, ..*first }
+                }
+                _ => drop(self.claims.remove(&key)),
+            }
+        }
+    }
+
+    pub fn holder(&self, sort: ClaimSort, key: &str, lane: Lane, now: Time) -> Option<First> {
+        self.claims.get(&claim_key(sort, key, lane)).copied().filter(|first| first.is_live(now))
+    }
+
+    /// The most that any of these counters has.
+    pub fn spent<'a>(
+        &mut self,
+        id: &str,
+        lane: Lane,
+        names: impl Iterator<Item = &'a str>,
+        now: Time,
+    ) -> Spent {
+        let Some(counters) = self.limits.get_mut(id) else { return Spent::default() };
+        let used = names.filter_map(|name| Some(counters.current(lane, name, now)?.used));
+        used.fold(Spent::default(), |most, used| Spent {
+            calls: most.calls.max(used.calls),
+            cost: most.cost.max(Cost::from_billionths(used.cost)),
+        })
+    }
+
+    pub fn standings(&mut self, limits: &[Limit], now: Time) -> Vec<Standing> {
+        self.limits.values_mut().for_each(|counters| counters.forget_expired(now));
+        let mut all = Vec::new();
+        for limit in limits {
+            let mut rows = BTreeMap::<_, [u128; 3]>::new();
+            for (lane, counters) in self.limits.get(&limit.id).into_iter().flat_map(|it| &it.lanes)
+            {
+                for (name, Counter { used, running, .. }) in counters {
+                    let [calls, cost, concurrent] =
+                        rows.entry((*lane != Lane::Enforced, Some(name))).or_default();
+                    *calls += u128::from(used.calls);
+                    *cost += used.cost;
+                    *concurrent += u128::from(*running);
+                }
+            }
+            rows.extend(rows.is_empty().then_some(((false, None), [0; 3])));
+            all.extend(rows.into_iter().map(|((shadow, name), [calls, cost, concurrent])| {
+                Standing {
+                    limit: limit.id.clone(),
+                    counter: name.cloned(),
+                    enforced: !shadow,
+                    calls: calls as u64,
+                    max_calls: limit.calls,
+                    cost: Cost::from_billionths(cost),
+                    max_cost: limit.cost,
+                    concurrent: concurrent as u64,
+                    max_concurrent: limit.concurrent,
+                    per: limit.per.map(spell),
+                }
+            }));
+        }
+        all
+    }
+
+    pub fn forget_expired(&mut self, now: Time) {
+        self.limits.values_mut().for_each(|counters| counters.forget_expired(now));
+        self.claims.retain(|_, first| first.is_live(now));
+    }
+}
+
+impl First {
+    fn is_live(&self, now: Time) -> bool {
+        self.executed.is_none() || now < self.expires
+    }
+}
+
+impl Counters {
+    fn current(&mut self, lane: Lane, name: &str, now: Time) -> Option<&Counter> {
+        let counter = self.lanes.get_mut(&lane)?.get_mut(name)?;
+        counter.slide(self.per.unwrap_or_default(), now);
+        Some(counter)
+    }
+
+    /// How long a call that does not fit should wait, and the end of a sentence that says why.
+    fn exceeded(
+        &mut self,
+        limit: &Limit,
+        charge: &Charge,
+        booking: &Booking,
+    ) -> Option<(Duration, String)> {
+        let (&Booking { time: now, lane, cost, .. }, per) = (booking, self.per.unwrap_or_default());
+        let is_full = self.lanes.get(&lane).is_some_and(|counters| counters.len() >= MAX_COUNTERS);
+        let unused = Counter::default();
+        let counter = match self.current(lane, &charge.counter, now) {
+            None if is_full => {
+                let why = format!("has {MAX_COUNTERS} counters in use, and no room for another");
+                return Some((Duration::from_secs(60), why));
+            }
+            counter => counter.unwrap_or(&unused),
+        };
+        let calls_fit = |used: Use| limit.calls.is_none_or(|most| used.calls < most);
+        // A call that costs nothing is not stopped by a budget.
+        let cost_fits = |used: Use| {
+            let total = used.cost + cost.billionths();
+            cost == Cost::default() || limit.cost.is_none_or(|most| total <= most.billionths())
+        };
+        if calls_fit(counter.used) && cost_fits(counter.used) {
+            let most = limit.concurrent.filter(|most| counter.running >= *most)?;
+            return Some((
+                Duration::ZERO,
+                format!("of {most} at a time is reached; retry when a call has ended"),
+            ));
+        }
+        let most = match limit.calls.filter(|_| !calls_fit(counter.used)) {
+            Some(1) => "1 call".to_owned(),
+            Some(calls) => format!("{calls} calls"),
+            None => format!("a cost of {}", limit.cost?),
+        };
+        let (wait, window) =
+            (counter.wait(|used| calls_fit(used) && cost_fits(used), per, now), spell(per));
+        Some(match wait {
+            Some(wait) => (
+                wait,
+                format!(
+                    "of {most} per {window} has no room for this call; retry in {}",
+                    spell(wait)
+                ),
+            ),
+            None => (
+                per,
+                format!("of {most} per {window} is too low for this call, however long it waits"),
+            ),
+        })
+    }
+
+    fn forget_expired(&mut self, now: Time) {
+        for counters in self.lanes.values_mut() {
+            counters.retain(|_, counter| {
+                counter.slide(self.per.unwrap_or_default(), now);
+                !counter.is_idle()
+            });
+        }
+    }
+}
+
+fn claim_key(sort: ClaimSort, key: &str, lane: Lane) -> u128 {
+    let digest = sha256(&[&[sort as u8, lane as u8], key.as_bytes()]);
+    u128::from_be_bytes(digest.first_chunk().copied().unwrap_or_default())
+}

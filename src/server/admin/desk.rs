@@ -1,0 +1,195 @@
+//! An operator at work: who they are, what they may do, and the record of it.
+
+use std::sync::Arc;
+
+use axum::extract::{FromRequest, FromRequestParts, Query, Request};
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, ORIGIN, WWW_AUTHENTICATE};
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, StatusCode};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::call::{Code, Refusal};
+use crate::clock::Time;
+use crate::config::Role;
+use crate::identity::Operator;
+use crate::server::Node;
+use crate::source::Problem;
+use crate::trace::{OperatorRecord, Receipt};
+
+const MAX_COMMENT: usize = 1000;
+
+pub(super) struct Desk {
+    pub node: Arc<Node>,
+    pub operator: Operator,
+}
+
+#[derive(Debug)]
+pub(super) struct Failure(pub StatusCode, pub String);
+
+pub(super) type Answer<T = Response> = Result<T, Failure>;
+
+/// A request's JSON body. None at all counts as `{}`.
+pub(super) struct Given<T>(pub T);
+
+/// A request's query.
+pub(super) struct Asked<T>(pub T);
+
+impl Desk {
+    pub async fn of(node: &Arc<Node>, headers: &HeaderMap) -> Answer<Self> {
+        match node.identity.operator(headers).await {
+            Ok(operator) => Ok(Self { node: node.clone(), operator }),
+            Err(refusal) => Err(turn_away(node, refusal).await),
+        }
+    }
+
+    /// Records an action that is about to be taken, if it is for this operator to take.
+    pub async fn begin(&self, least: Role, action: &'static str, object: Value) -> Answer<Receipt> {
+        self.require(least, action, &object).await?;
+        self.record(action, object, None).await
+    }
+
+    pub async fn require(&self, least: Role, action: &'static str, object: &Value) -> Answer<()> {
+        if self.operator.role >= least {
+            return Ok(());
+        }
+        let (name, role) = (&self.operator.name, self.operator.role.name());
+        let why = format!("this needs the role `{}`, and `{name}` has `{role}`", least.name());
+        Err(self.refuse(action, object, why).await)
+    }
+
+    /// Records the attempt.
+    pub async fn refuse(&self, action: &'static str, object: &Value, why: String) -> Failure {
+        let recorded = self.record(action, object.clone(), Some(why.clone())).await;
+        recorded.err().unwrap_or(Failure(StatusCode::FORBIDDEN, why))
+    }
+
+    /// As it is recorded, without what DLP finds in it.
+    pub fn comment(&self, given: Option<&str>) -> Answer<Option<String>> {
+        let Some(text) = given.map(str::trim).filter(|text| !text.is_empty()) else {
+            return Ok(None);
+        };
+        if text.len() > MAX_COMMENT {
+            return Err(Failure::bad(format!("a comment is at most {MAX_COMMENT} bytes")));
+        }
+        Ok(Some(self.node.gateway.redact(text)))
+    }
+
+    async fn record(
+        &self,
+        action: &'static str,
+        mut object: Value,
+        refused: Option<String>,
+    ) -> Answer<Receipt> {
+        object
+            .as_object_mut()
+            .into_iter()
+            .for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        let Operator { name: operator, role, via, .. } = self.operator.clone();
+        let record =
+            OperatorRecord { time: Time::now(), operator, role, via, action, object, refused };
+        Ok(self.node.gateway.trace.commit_operation(&record).await?)
+    }
+}
+
+/// Records a request that has no identity, as the agents' listener does.
+pub(super) async fn turn_away(node: &Node, refusal: Refusal) -> Failure {
+    let recorded = Refusal::new(refusal.code, format!("on the admin listener: {refusal}"));
+    node.gateway.turn_away::<()>(node.gateway.arrive(None), None, recorded).await;
+    refusal.into()
+}
+
+impl FromRequestParts<Arc<Node>> for Desk {
+    type Rejection = Failure;
+
+    async fn from_request_parts(head: &mut Parts, node: &Arc<Node>) -> Answer<Self> {
+        // A browser that has opened an approval's page sends its password for any other site too.
+        if head.headers.contains_key(ORIGIN) {
+            return Err(Failure(
+                StatusCode::FORBIDDEN,
+                "the admin API is not for web pages".into(),
+            ));
+        }
+        Self::of(node, &head.headers).await
+    }
+}
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Given<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, state: &S) -> Answer<Self> {
+        let body = Bytes::from_request(request, state)
+            .await
+            .map_err(|it| Failure(it.status(), it.body_text()))?;
+        let text =
+            crate::source::decode(&body).map_err(|_| Failure::bad("the body is not UTF-8"))?;
+        let parsed = serde_json::from_str(if text.trim().is_empty() { "{}" } else { &text });
+        parsed
+            .map(Self)
+            .map_err(|error| Failure::bad(format!("the body does not fit this route: {error}")))
+    }
+}
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Asked<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Answer<Self> {
+        Query::try_from_uri(&head.uri)
+            .map(|query| Self(query.0))
+            .map_err(|it| Failure::bad(it.body_text()))
+    }
+}
+
+impl Failure {
+    pub fn bad(why: impl Into<String>) -> Self {
+        Self(StatusCode::BAD_REQUEST, why.into())
+    }
+
+    pub fn absent(why: impl Into<String>) -> Self {
+        Self(StatusCode::NOT_FOUND, why.into())
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        let by_caller = refusal.code == Code::Unauthenticated;
+        Self(
+            if by_caller { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE },
+            refusal.reason,
+        )
+    }
+}
+
+impl From<crate::state::Error> for Failure {
+    fn from(error: crate::state::Error) -> Self {
+        Refusal::from(error).into()
+    }
+}
+
+/// A name that the config does not have.
+impl From<Problem> for Failure {
+    fn from(problem: Problem) -> Self {
+        Self::bad(problem.brief())
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let Self(status, detail) = self;
+        let body = json!({ "title": status.canonical_reason(), "status": status.as_u16(), "detail": detail });
+        let mut response = (status, [(CONTENT_TYPE, "application/problem+json")], body.to_string())
+            .into_response();
+        if status == StatusCode::UNAUTHORIZED {
+            response
+                .headers_mut()
+                .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer realm=\"aegis-admin\""));
+        }
+        response
+    }
+}
+
+pub(super) fn answer(body: impl serde::Serialize) -> Answer {
+    Ok(([(CACHE_CONTROL, "no-store")], axum::Json(body)).into_response())
+}

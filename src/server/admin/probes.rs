@@ -1,0 +1,71 @@
+//! Readiness and metrics.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+
+use crate::clock::Time;
+use crate::gateway::Gateway;
+use crate::server::Serving;
+use crate::telemetry::Levels;
+
+/// A policy set is always loaded, since the gateway does not start without one. No remote service
+/// counts: one that is down must not take every pod out of service.
+pub(super) async fn ready(State(serving): State<Arc<Serving>>) -> (StatusCode, &'static str) {
+    let gateway = &serving.node.gateway;
+    if gateway.draining.is_cancelled() {
+        (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
+    } else if !gateway.trace.is_writable() {
+        (StatusCode::SERVICE_UNAVAILABLE, "the trace cannot be written\n")
+    } else {
+        (StatusCode::OK, "ready\n")
+    }
+}
+
+pub(super) async fn metrics(State(serving): State<Arc<Serving>>) -> impl IntoResponse {
+    let gateway = &serving.node.gateway;
+    let levels = Levels { in_flight: serving.front.bytes_in_flight(), ..levels(gateway) };
+    let text =
+        gateway.telemetry.metrics.render(&gateway.trace, gateway.policies.load().version(), levels);
+    ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+}
+
+fn levels(gateway: &Gateway) -> Levels {
+    let (levels, now) = (Levels { held: gateway.held.count(), ..Levels::default() }, Time::now());
+    let pending = gateway.approvals.pending(now);
+    for agent in gateway.config.agents.keys() {
+        let count = pending.iter().filter(|approval| approval.agent_id == *agent).count();
+        levels.pending.get_or_create(&[("agent", agent.to_string())]).set(count as i64);
+    }
+    for row in gateway.limits.standings(now) {
+        // Users and sessions would be labels without end, so the fullest counter stands for them.
+        let named = row.counter.iter().flat_map(|counter| counter.split(' '));
+        let named: Vec<_> = named
+            .map(|it| it.split_once("h1:").map_or(it.to_owned(), |(by, _)| format!("{by}*")))
+            .collect();
+        let measures = [
+            ("calls", row.calls as f64, row.max_calls.map(|most| most as f64)),
+            ("cost", row.cost.approximate(), row.max_cost.map(|most| most.approximate())),
+            ("concurrent", row.concurrent as f64, row.max_concurrent.map(|most| most as f64)),
+        ];
+        for (measure, used, most) in
+            measures.into_iter().filter_map(|(a, b, most)| Some((a, b, most?)))
+        {
+            let (limit, measure) =
+                (("limit", row.limit.to_string()), ("measure", measure.to_owned()));
+            levels.most.get_or_create(&[limit.clone(), measure.clone()]).set(most);
+            let labels = [
+                limit,
+                measure,
+                ("counter", named.join(" ")),
+                ("enforced", row.enforced.to_string()),
+            ];
+            let gauge = levels.used.get_or_create(&labels);
+            gauge.set(used.max(gauge.get()));
+        }
+    }
+    levels
+}

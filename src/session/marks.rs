@@ -1,0 +1,208 @@
+//! What a session has been exposed to: its labels, and the agents that have delegated to it.
+//!
+//! `session/HASH` holds them. They only grow, until the session has been idle for the retention
+//! period or an operator resets it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::call::{Caller, Label, Name};
+use crate::clock::Time;
+use crate::recent::Recent;
+use crate::state::{Change, Error, Store};
+use crate::sync::lock;
+use crate::trace::Receipt;
+
+const PREFIX: &str = "session/";
+const CACHED: usize = 8192;
+const LOCKS: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Marks {
+    pub labels: BTreeSet<Label>,
+    pub chain: Vec<Name>,
+    pub depth: u8,
+    /// The gateway made this session for one caller, so no other's call can be behind its calls.
+    pub delegated: bool,
+    /// The end user of that caller.
+    pub user: Option<String>,
+}
+
+/// Marks, and when they expire.
+type Kept = Option<(Arc<Marks>, Time)>;
+type Visits = Arc<Mutex<HashMap<Name, Vec<Arc<Marks>>>>>;
+
+#[derive(Debug)]
+pub struct Sessions {
+    store: Arc<dyn Store>,
+    retention: Duration,
+    /// Until some session has marks, no call has to look.
+    any: AtomicBool,
+    cache: Mutex<Recent<String, Kept>>,
+    /// Those who fill the cache for one session take turns, or a slow read could undo a write.
+    turns: Vec<tokio::sync::Mutex<()>>,
+    hasher: RandomState,
+    visits: Visits,
+}
+
+/// A call into an agent that is under way.
+#[derive(Debug)]
+pub struct Visit {
+    visits: Visits,
+    agent: Name,
+    marks: Arc<Marks>,
+}
+
+impl Marks {
+    fn add(&mut self, more: &Self) {
+        self.labels.extend(more.labels.iter().cloned());
+        join(&mut self.chain, &more.chain);
+        self.depth = self.depth.max(more.depth);
+        self.delegated |= more.delegated;
+        self.user = self.user.take().or_else(|| more.user.clone());
+    }
+
+    /// What a call by `caller` into another agent brings with it.
+    pub fn passed_on_by(caller: &Caller) -> Self {
+        let mut chain = caller.chain.clone();
+        join(&mut chain, std::slice::from_ref(&caller.agent));
+        let (labels, depth) = (caller.labels.clone(), caller.depth.saturating_add(1));
+        Self { labels, chain, depth, ..Self::default() }
+    }
+
+    pub fn apply(&self, caller: &mut Caller) {
+        caller.labels.extend(self.labels.iter().cloned());
+        join(&mut caller.chain, &self.chain);
+        caller.depth = caller.depth.max(self.depth);
+        caller.user = caller.user.take().or_else(|| self.user.clone());
+    }
+}
+
+fn join(chain: &mut Vec<Name>, more: &[Name]) {
+    for agent in more {
+        if !chain.contains(agent) {
+            chain.push(agent.clone());
+        }
+    }
+}
+
+/// Sessions are named by their keyed hashes.
+impl Sessions {
+    pub async fn open(store: Arc<dyn Store>, retention: Duration) -> Result<Self, Error> {
+        let first = store.scan(PREFIX.into(), String::new(), 1, Time::now()).await?;
+        Ok(Self {
+            store,
+            retention,
+            any: (!first.is_empty()).into(),
+            cache: Mutex::new(Recent::new(CACHED)),
+            turns: std::iter::repeat_with(Default::default).take(LOCKS).collect(),
+            hasher: RandomState::new(),
+            visits: Arc::default(),
+        })
+    }
+
+    pub fn any_marked(&self) -> bool {
+        self.any.load(SeqCst)
+    }
+
+    pub async fn marks(&self, session: &String) -> Result<Option<Arc<Marks>>, Error> {
+        let kept = match self.cached(session) {
+            Some(kept) => kept,
+            None => self.load(session).await?.0,
+        };
+        Ok(kept.map(|(marks, _)| marks))
+    }
+
+    /// Adds to a session's marks, and renews those that it has.
+    pub async fn mark(
+        &self,
+        session: &String,
+        more: &Marks,
+        receipt: &Receipt,
+    ) -> Result<(), Error> {
+        // With some slack, a session in constant use is written only now and then.
+        let now = Time::now();
+        let (due, expires) = (now.after(self.retention), now.after(self.retention * 11 / 10));
+        let changed = |kept: Kept| {
+            let (before, until) = kept.unwrap_or((Arc::default(), due));
+            let mut marks = (*before).clone();
+            marks.add(more);
+            (marks != *before || until < due).then_some(marks)
+        };
+        if self.cached(session).is_some_and(|kept| changed(kept).is_none()) {
+            return Ok(());
+        }
+        let (kept, _turn) = self.load(session).await?;
+        let Some(marks) = changed(kept) else { return Ok(()) };
+        self.any.store(true, SeqCst);
+        let change = Change::put([PREFIX, session].concat(), &marks, Some(expires))?;
+        self.change(session, change, Some((marks.into(), expires)), receipt).await
+    }
+
+    pub async fn reset(&self, session: &String, receipt: &Receipt) -> Result<(), Error> {
+        let (_, _turn) = self.load(session).await?;
+        self.change(session, Change::delete([PREFIX, session].concat()), None, receipt).await
+    }
+
+    pub fn visit(&self, agent: Name, marks: Marks) -> Visit {
+        let marks = Arc::new(marks);
+        lock(&self.visits).entry(agent.clone()).or_default().push(marks.clone());
+        Visit { visits: self.visits.clone(), agent, marks }
+    }
+
+    /// All that the calls under way into an agent have brought.
+    pub fn visiting(&self, agent: &str) -> Option<Marks> {
+        let mut all = Marks::default();
+        lock(&self.visits).get(agent)?.iter().for_each(|marks| all.add(marks));
+        Some(all)
+    }
+
+    fn cached(&self, session: &String) -> Option<Kept> {
+        let kept = lock(&self.cache).get(session)?.clone();
+        Some(kept.filter(|(_, expires)| Time::now() < *expires))
+    }
+
+    async fn load(&self, session: &String) -> Result<(Kept, impl Drop), Error> {
+        let turn = self.turns.get(self.hasher.hash_one(session) as usize % LOCKS);
+        let turn = turn.ok_or(Error::Unavailable)?.lock().await;
+        if let Some(kept) = self.cached(session) {
+            return Ok((kept, turn));
+        }
+        let found = self.store.get_many(vec![[PREFIX, session].concat()], Time::now()).await?;
+        let kept = match found.into_iter().flatten().next() {
+            Some(entry) => Some((entry.parse()?, entry.expires.ok_or(Error::Unavailable)?)),
+            None => None,
+        };
+        lock(&self.cache).insert(session.clone(), kept.clone());
+        Ok((kept, turn))
+    }
+
+    async fn change(
+        &self,
+        session: &String,
+        change: Change,
+        kept: Kept,
+        receipt: &Receipt,
+    ) -> Result<(), Error> {
+        lock(&self.cache).remove(session);
+        self.store.write(change, receipt).await?;
+        lock(&self.cache).insert(session.clone(), kept);
+        Ok(())
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        let mut visits = lock(&self.visits);
+        let Some(open) = visits.get_mut(&self.agent) else { return };
+        open.retain(|marks| !Arc::ptr_eq(marks, &self.marks));
+        if open.is_empty() {
+            visits.remove(&self.agent);
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The kill switch. `suspension/HASH` holds each one that is in force, and memory has them all.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, Notify};
+
+use crate::call::{Code, Name, Refusal, Subject};
+use crate::clock::Time;
+use crate::segment::sha256;
+use crate::state::{Change, Error, Store};
+use crate::trace::Receipt;
+
+const PREFIX: &str = "suspension/";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Suspended {
+    Agent(Name),
+    /// Its keyed hash.
+    Session(String),
+    /// An action, or `NAME.*` for all of an upstream.
+    Tool(Name),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Suspension {
+    #[serde(flatten)]
+    pub of: Suspended,
+    pub since: Time,
+    pub operator: Name,
+    pub comment: Option<String>,
+    pub record: String,
+}
+
+#[derive(Debug)]
+pub struct Suspensions {
+    store: Arc<dyn Store>,
+    all: ArcSwap<BTreeMap<Suspended, Suspension>>,
+    changing: Mutex<()>,
+    changed: Notify,
+}
+
+impl Suspensions {
+    pub async fn open(store: Arc<dyn Store>) -> Result<Self, Error> {
+        let all: Vec<Suspension> = store.read_all(PREFIX).await?;
+        let all = ArcSwap::from_pointee(all.into_iter().map(|it| (it.of.clone(), it)).collect());
+        Ok(Self { store, all, changing: Mutex::default(), changed: Notify::new() })
+    }
+
+    pub fn list(&self) -> Vec<Suspension> {
+        self.all.load().values().cloned().collect()
+    }
+
+    pub fn has(&self, of: &Suspended) -> bool {
+        self.all.load().contains_key(of)
+    }
+
+    /// It is in force before it is stored, and stays so if storing fails.
+    pub async fn suspend(&self, suspension: Suspension, receipt: &Receipt) -> Result<(), Error> {
+        let _turn = self.changing.lock().await;
+        let (change, mut all) = (Change::put(key(&suspension.of), &suspension, None)?, self.copy());
+        all.insert(suspension.of.clone(), suspension);
+        self.all.store(all.into());
+        self.changed.notify_waiters();
+        self.store.write(change, receipt).await
+    }
+
+    pub async fn resume(&self, of: &Suspended, receipt: &Receipt) -> Result<(), Error> {
+        let _turn = self.changing.lock().await;
+        self.store.write(Change::delete(key(of)), receipt).await?;
+        let mut all = self.copy();
+        all.remove(of);
+        self.all.store(all.into());
+        Ok(())
+    }
+
+    /// `session` gives the keyed hash of the subject's session.
+    pub fn check(
+        &self,
+        subject: &Subject,
+        session: impl FnOnce() -> String,
+    ) -> Result<(), Refusal> {
+        let (all, agent) = (self.all.load(), &subject.caller.agent);
+        if all.is_empty() {
+            return Ok(());
+        }
+        let mut tools =
+            all.range(Suspended::Tool(Name::default())..).filter_map(|(of, _)| match of {
+                Suspended::Tool(name) => Some(name),
+                _ => None,
+            });
+        let what = if all.contains_key(&Suspended::Agent(agent.clone())) {
+            format!("the agent `{agent}`")
+        } else if all.contains_key(&Suspended::Session(session())) {
+            "this session".to_owned()
+        } else if let Some(tool) = tools.find(|name| subject.is(name)) {
+            format!("`{tool}`")
+        } else {
+            return Ok(());
+        };
+        Err(Refusal::new(Code::Suspended, format!("an operator has suspended {what}")))
+    }
+
+    /// Returns once the subject is suspended.
+    pub async fn watch(&self, subject: &Subject, session: &str) -> Refusal {
+        loop {
+            let changed = self.changed.notified();
+            if let Err(refusal) = self.check(subject, || session.to_owned()) {
+                return refusal;
+            }
+            changed.await;
+        }
+    }
+
+    fn copy(&self) -> BTreeMap<Suspended, Suspension> {
+        (**self.all.load()).clone()
+    }
+}
+
+fn key(of: &Suspended) -> String {
+    [PREFIX, &hex::encode(sha256(&[&serde_json::to_vec(of).unwrap_or_default()]))].concat()
+}
