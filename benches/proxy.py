@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
 """Measure Aegis against nginx as a plain proxy: in turn, one core each, on one upstream.
 
-Needs Linux, two cores, nginx and wrk. All traffic stays on loopback, and the run ends by itself.
+Needs Linux, two cores, nginx, wrk and openssl. All traffic stays on loopback, and the run ends by
+itself.
 """
 
 import argparse
+import base64
 import json
 import os
 import re
@@ -66,6 +68,19 @@ kind = "mcp"
 url = "http://127.0.0.1:{upstream}/mcp"
 tools.refund.input = {{ amount = "decimal", to = "string", currency = "string" }}
 """
+JWT_AND_LIMIT = """
+[issuers.cluster]
+issuer = "https://kubernetes.default.svc.cluster.local"
+audience = "aegis"
+jwks_file = "keys.json"
+agents = { "system:serviceaccount:shop:billing" = "billing" }
+[[limits]]
+id = "refunds"
+actions = ["pay.refund"]
+calls = 1000000000
+cost = 1000000000
+per = "1h"
+"""
 # Twenty policies, of which these four apply.
 POLICIES = """
 permit (principal in Group::"finance", action in Action::"call", resource);
@@ -113,6 +128,38 @@ def request_body() -> str:
     }
     room = 1024 - len(json.dumps(refund))
     return json.dumps(refund | {"note": (NOTE * 6)[:room]})
+
+
+def service_account_token(folder: Path) -> str:
+    """An RS256 token of the size and shape that Kubernetes issues. Its key goes in keys.json."""
+
+    def encode(data: bytes) -> str:
+        return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+    def openssl(*arguments: str, given: bytes = b"") -> bytes:
+        command = ["openssl", *arguments]
+        return subprocess.check_output(command, cwd=folder, input=given, stderr=subprocess.DEVNULL)
+
+    openssl("genrsa", "-out", "key.pem", "2048")
+    modulus = openssl("rsa", "-in", "key.pem", "-noout", "-modulus").decode().split("=")[1]
+    key = {"kty": "RSA", "kid": "k" * 43, "n": encode(bytes.fromhex(modulus)), "e": "AQAB"}
+    (folder / "keys.json").write_text(json.dumps({"keys": [key]}))
+    now, uid = int(time.time()), "7c1e44aa-90b2-4d1f-a415-5550132fe0aa"
+    bound = {sort: {"name": "billing", "uid": uid} for sort in ("node", "pod", "serviceaccount")}
+    claims = {
+        "iss": "https://kubernetes.default.svc.cluster.local",
+        "aud": ["aegis"],
+        "sub": "system:serviceaccount:shop:billing",
+        "iat": now,
+        "nbf": now,
+        "exp": now + 86400,
+        "jti": uid,
+        "kubernetes.io": {"namespace": "shop", **bound},
+    }
+    header = {"alg": "RS256", "kid": key["kid"]}
+    signed = ".".join(encode(json.dumps(part).encode()) for part in (header, claims))
+    signature = openssl("dgst", "-sha256", "-sign", "key.pem", given=signed.encode())
+    return f"{signed}.{encode(signature)}"
 
 
 def free_port() -> int:
@@ -170,13 +217,13 @@ def check_trace(binary: str, config: Path, replies: int) -> None:
 
 
 def measure(binary: str, folder: Path, upstream: int, seconds: int) -> dict[str, float]:
-    """One round: nginx, then Aegis."""
+    """One round: nginx, then Aegis, then Aegis with a JWT and a limit."""
     proxy_core, load_core = sorted(os.sched_getaffinity(0))[:2]
 
-    def runs(port: int) -> list[Run]:
+    def runs(port: int, script: str = "http.lua") -> list[Run]:
         shapes = [(64, 1), (64, seconds), (1, max(seconds // 2, 1))]
         url = f"http://127.0.0.1:{port}/pay/refunds"
-        return [load(load_core, folder / "http.lua", url, *shape) for shape in shapes]
+        return [load(load_core, folder / script, url, *shape) for shape in shapes]
 
     port = free_port()
     with serving(proxy_core, port, nginx(folder, port, upstream, PROXY)):
@@ -190,10 +237,18 @@ def measure(binary: str, folder: Path, upstream: int, seconds: int) -> dict[str,
         peak = resident_mb(pid, "VmHWM")
     check_trace(binary, config, sum(run.replies for run in (warm_up, ours, alone, mcp)))
     shutil.rmtree(folder / f"data-{port}")
+    port = free_port()
+    config.write_text(CONFIG.format(port=port, upstream=upstream) + JWT_AND_LIMIT)
+    with serving(proxy_core, port, [binary, "serve", "-c", str(config)]):
+        guarded = runs(port, "jwt.lua")
+    check_trace(binary, config, sum(run.replies for run in guarded))
+    shutil.rmtree(folder / f"data-{port}")
     return {
         "nginx, requests/s": peer.rate,
         "Aegis, requests/s": ours.rate,
         "ratio to nginx": ours.rate / peer.rate,
+        "with a JWT and a limit, requests/s": guarded[1].rate,
+        "ratio to our rate without": guarded[1].rate / ours.rate,
         "MCP tools/call, requests/s": mcp.rate,
         "ratio to our HTTP path": mcp.rate / ours.rate,
         "nginx, median on one connection, us": peer_alone.median_us,
@@ -209,9 +264,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=6, help="length of each measured run")
     parser.add_argument("--binary", help="an aegis binary; left out, a release build is made")
     arguments = parser.parse_args()
-    missing = [tool for tool in ("nginx", "wrk", "taskset") if not shutil.which(tool)]
+    missing = [tool for tool in ("nginx", "wrk", "taskset", "openssl") if not shutil.which(tool)]
     if missing or len(os.sched_getaffinity(0)) < 2:
-        sys.exit("this needs two cores, and nginx, wrk and taskset on PATH")
+        sys.exit("this needs two cores, and nginx, wrk, taskset and openssl on PATH")
     if not arguments.binary:
         subprocess.run(["cargo", "build", "--release", "--locked"], cwd=PROJECT, check=True)
     binary = arguments.binary or str(PROJECT / "target/release/aegis")
@@ -224,8 +279,12 @@ def main() -> None:
         (folder / "policies/main.cedar").write_text(POLICIES)
         params = {"name": "refund", "arguments": json.loads(request_body())}
         call = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
-        for script, body in [("http.lua", request_body()), ("mcp.lua", call)]:
-            (folder / script).write_text(LOAD.format(token=TOKEN, body=body))
+        for script, token, body in [
+            ("http.lua", TOKEN, request_body()),
+            ("jwt.lua", service_account_token(folder), request_body()),
+            ("mcp.lua", TOKEN, call),
+        ]:
+            (folder / script).write_text(LOAD.format(token=token, body=body))
         load_core = sorted(os.sched_getaffinity(0))[1]
         with serving(load_core, upstream, nginx(folder, upstream, upstream, ANSWER)):
             rounds = [

@@ -2,7 +2,6 @@
 
 use crate::harness::*;
 
-const EVENTS: &[(&str, &str)] = &[("content-type", "text/event-stream")];
 const LINES: &[(&str, &str)] = &[("content-type", "application/x-ndjson")];
 const TEXT: &[(&str, &str)] = &[("content-type", "text/plain")];
 const SAID: &str =

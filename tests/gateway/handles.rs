@@ -2,7 +2,6 @@
 
 use crate::harness::*;
 
-const JSON: &[(&str, &str)] = &[("content-type", "application/json")];
 const ANA: &str = "ana@example.com";
 const CALLS: &str = r#"permit (principal, action in [Action::"call", Action::"write", Action::"read"], resource);
 @sanitize forbid (principal, action == Action::"receive", resource == Upstream::"web");

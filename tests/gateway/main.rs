@@ -1,6 +1,11 @@
 //! Tests of the real binary over real sockets. They share one binary, since linking is slow.
 
+mod approvals;
+mod budgets;
+mod chains;
 mod commands;
+mod credentials;
+mod duplicates;
 mod durability;
 mod flowing;
 mod handles;
@@ -12,11 +17,16 @@ mod limits;
 mod mcp;
 mod memory;
 mod multipart;
+mod notifications;
+mod oauth;
 mod openapi;
+mod operators;
 mod policy;
 mod privacy;
 mod proxy;
 mod replies;
 mod shadow;
+mod suspension;
 mod telemetry;
+mod tokens;
 mod trace;

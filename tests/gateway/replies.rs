@@ -4,8 +4,6 @@ use std::io::Write;
 
 use crate::harness::*;
 
-const JSON: &[(&str, &str)] = &[("content-type", "application/json")];
-const EVENTS: &[(&str, &str)] = &[("content-type", "text/event-stream")];
 const TEXT: &[(&str, &str)] = &[("content-type", "text/plain")];
 
 #[test]

@@ -11,9 +11,9 @@ const SEGMENT: &str = "data/trace/00000000000000000000.seg";
 /// A stopped gateway whose trace has allowed and denied refunds in turn.
 fn with_history(settings: &str, pairs: usize) -> Gateway {
     let mut gateway = Gateway::start(settings, &[PERMIT_ALL, CAP]);
-    for _ in 0..pairs {
+    for n in 0..pairs {
         gateway.refund(r#"{"amount":1}"#).expect(200);
-        gateway.refund(r#"{"amount":501}"#).expect(403);
+        gateway.refund(&format!(r#"{{"amount":{}}}"#, 501 + n)).expect(403);
     }
     gateway.stop();
     gateway.write("key", gateway.output("trace key"));

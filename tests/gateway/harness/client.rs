@@ -159,6 +159,24 @@ impl Reply {
         self.header("aegis-record").unwrap().rsplit(':').next().unwrap().parse().unwrap()
     }
 
+    /// Asserts a refusal's status and code.
+    #[track_caller]
+    pub fn coded(self, status: u16, code: &str) -> Self {
+        assert_eq!(
+            (self.status, self.json()["code"].as_str()),
+            (status, Some(code)),
+            "{}",
+            self.text()
+        );
+        self
+    }
+
+    /// The id of the approval that the call waits for.
+    #[track_caller]
+    pub fn approval(self) -> String {
+        self.coded(403, "approval_needed").json()["approval_id"].as_str().unwrap().to_owned()
+    }
+
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.body).into_owned()
     }

@@ -1,6 +1,7 @@
 //! Starts the gateway in a scratch folder, and talks to it as an agent and an operator would.
 
 mod client;
+mod issuer;
 mod tool;
 
 use std::io::{BufRead, BufReader};
@@ -10,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub use client::{Reply, Request, at_once, count, gunzip, gzip};
+pub use issuer::{Signer, now};
 use rustix::process::{Pid, Signal, kill_process};
 pub use serde_json::{Value, json};
 pub use tool::{Seen, Tool, respond, serve_tls};
@@ -19,6 +21,20 @@ pub const PERMIT_ALL: &str = "@id(\"all\") permit (principal, action, resource);
 pub const CAP: &str = r#"@id("cap") @reason("over the cap")
 forbid (principal, action == Action::"pay.refund", resource) when { context.input.amount.greaterThan(decimal("500.0")) };
 "#;
+pub const ASK: &str = r#"@id("ask") @approval @reason("large refunds need a person")
+forbid (principal, action == Action::"pay.refund", resource) when { context.input.amount.greaterThan(decimal("500.0")) };
+"#;
+/// A refund that `ASK` stops.
+pub const LARGE: &str = r#"{"amount": 900, "to": "cus_7"}"#;
+/// Each has the token `NAME-token`.
+pub const PEOPLE: &str = r#"
+agents.other = { token_env = "OTHER", groups = ["finance"] }
+operators.viewer = { token_env = "VIEWER", role = "viewer" }
+operators.risk = { token_env = "RISK", role = "approver", groups = ["risk"] }
+operators.legal = { token_env = "LEGAL", role = "approver", groups = ["legal"] }
+"#;
+pub const JSON: &[(&str, &str)] = &[("content-type", "application/json")];
+pub const EVENTS: &[(&str, &str)] = &[("content-type", "text/event-stream")];
 pub const SANITIZE_CALLS: &str = "@id(\"clean\") @sanitize forbid (principal, action in [Action::\"call\", Action::\"write\"], resource);\n";
 pub const SANITIZE_REPLIES: &str = "@id(\"clean-replies\") @sanitize forbid (principal, action == Action::\"receive\", resource);\n";
 pub const NO_CARDS_BACK: &str = r#"@id("no-cards") forbid (principal, action == Action::"receive", resource) when { context.dlp.contains("card") };
@@ -88,7 +104,9 @@ impl Gateway {
             tool,
             address: String::new(),
             admin: String::new(),
-            env: Vec::new(),
+            env: ["OTHER", "VIEWER", "RISK", "LEGAL"]
+                .map(|name| (name, format!("{}-token", name.to_lowercase())))
+                .into(),
             logs: Arc::default(),
             child: None,
         };
@@ -166,7 +184,11 @@ impl Gateway {
 
     /// A request as the agent `billing`. `line` is a method and a path.
     pub fn request(&self, line: &str) -> Request {
-        self.anonymous(line).header("authorization", &format!("Bearer {TOKEN}"))
+        self.request_with(TOKEN, line)
+    }
+
+    pub fn request_with(&self, token: &str, line: &str) -> Request {
+        self.anonymous(line).header("authorization", &format!("Bearer {token}"))
     }
 
     pub fn anonymous(&self, line: &str) -> Request {
@@ -228,6 +250,14 @@ impl Gateway {
 
     pub fn cli(&self, arguments: &str) -> Output {
         run(aegis(self.folder.path()).args(arguments.split(' ')))
+    }
+
+    /// A command as one of [`PEOPLE`].
+    pub fn cli_as(&self, operator: &str, arguments: &str) -> Output {
+        let mut command = aegis(self.folder.path());
+        run(command
+            .args(arguments.split(' '))
+            .env("AEGIS_OPERATOR_TOKEN", format!("{operator}-token")))
     }
 
     /// The output of a command that must succeed.

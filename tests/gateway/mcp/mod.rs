@@ -1,5 +1,6 @@
 //! MCP, against stand-in servers. tests/interop has the real clients and servers.
 
+mod admission;
 mod desktop;
 mod handles;
 mod pins;
@@ -8,8 +9,6 @@ mod streamable;
 
 use crate::harness::*;
 
-const JSON: &[(&str, &str)] = &[("content-type", "application/json")];
-const EVENTS: &[(&str, &str)] = &[("content-type", "text/event-stream")];
 /// The stand-in tool as the upstream `srv`, and a second agent.
 const REMOTE: &str = "upstreams.srv = { kind = \"mcp\", url = \"TOOL/mcp\" }\nagents.other.token_file = \"other.token\"\n";
 
