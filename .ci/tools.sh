@@ -45,3 +45,11 @@ need_mcp_peers() {
     tar xzf "$PEERS/mcp-2.4.1.tar.gz" -C "$PEERS" --wildcards '*/everything-server/*'
   fi
 }
+
+# kube-apiserver and etcd.
+need_kubernetes() {
+  export KUBERNETES=$tools/kubernetes/bin
+  [ -x "$KUBERNETES/kube-apiserver" ] && [ -x "$KUBERNETES/etcd" ] && return
+  command -v micromamba >/dev/null || { echo "install micromamba" >&2; return 1; }
+  micromamba create -y -q -p "$tools/kubernetes" -c conda-forge kubernetes-server=1.34 etcd
+}

@@ -8,13 +8,15 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 TOKEN = "billing-token-0123456789"
+PERMIT = "permit (principal, action, resource);"
 CONFIG = """
 listen = "127.0.0.1:0"
 admin_listen = "127.0.0.1:0"
@@ -66,11 +68,16 @@ class Gateway:
             assert self.process.wait(timeout=60) == 0
             self.process = None
 
-    def send(self, method, path, body=None, address=None):
+    def send(self, method, path, body=None, address=None, headers=None):
         connection = http.client.HTTPConnection(address or self.address, timeout=60)
-        connection.request(method, path, body and json.dumps(body), {"x-api-key": TOKEN})
+        body = body if body is None or isinstance(body, str) else json.dumps(body)
+        connection.request(method, path, body, headers or {"x-api-key": TOKEN})
         reply = connection.getresponse()
         return reply.status, reply.read().decode()
+
+    def write_as(self, token):
+        headers = {"authorization": f"Bearer {token}"}
+        return self.send("PUT", "/v1/memory/profile/k", {"value": 1}, headers=headers)
 
     def probe(self, path):
         return self.send("GET", path, address=self.admin)
@@ -79,8 +86,19 @@ class Gateway:
         command = [os.environ["AEGIS"], *map(str, arguments)]
         return subprocess.check_output(command, cwd=self.folder, text=True)
 
+    def rows(self, *arguments):
+        return [json.loads(line) for line in self.cli(*arguments, "--json").splitlines()]
+
     def records(self):
-        return [json.loads(line) for line in self.cli("trace", "list", "--json").splitlines()]
+        return self.rows("trace", "list")
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels, as Prometheus's parser reads them."""
+        families = text_string_to_metric_families(self.probe("/metrics")[1])
+        samples = [sample for family in families for sample in family.samples]
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
 
 
 class Payments(BaseHTTPRequestHandler):
@@ -88,15 +106,23 @@ class Payments(BaseHTTPRequestHandler):
     wbufsize = -1
 
     def do_POST(self):
-        body = self.rfile.read(int(self.headers.get("content-length", 0)))
-        self.server.seen.append((self.path, self.headers, body.decode()))
+        self.server.seen.append((self.path, self.headers, self.body().decode()))
         events = "".join(
             f"event: {event.get('type', 'message')}\ndata: {json.dumps(event)}\n\n"
             for event in self.server.events
         )
-        reply = (events or json.dumps(self.server.reply)).encode()
-        self.send_response(200)
-        self.send_header("content-type", "text/event-stream" if events else "application/json")
+        if events:
+            self.answer(200, events, "text/event-stream")
+        else:
+            self.answer(200, json.dumps(self.server.reply))
+
+    def body(self):
+        return self.rfile.read(int(self.headers.get("content-length", 0)))
+
+    def answer(self, status, text, media="application/json"):
+        reply = text.encode()
+        self.send_response(status)
+        self.send_header("content-type", media)
         self.send_header("content-length", str(len(reply)))
         self.end_headers()
         self.wfile.write(reply)
@@ -112,15 +138,22 @@ def gateway(tmp_path):
     gateway.stop()
 
 
+@contextmanager
+def stand_in(handler=Payments, reply=None):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.seen, server.events, server.reply = [], [], reply
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
 @pytest.fixture
 def payments():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Payments) as server:
-        server.seen, server.events = [], []
-        server.reply = {"id": "re_1", "object": "refund", "status": "succeeded"}
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with stand_in(reply={"id": "re_1", "object": "refund", "status": "succeeded"}) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="session")
@@ -128,12 +161,16 @@ def peers():
     return Path(os.environ["PEERS"])
 
 
+def free_ports(count):
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
 @contextmanager
 def python_server(*command):
     """Run a Python server that takes its port last, and give its MCP endpoint."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    [port] = free_ports(1)
 
     def listening():
         assert process.poll() is None

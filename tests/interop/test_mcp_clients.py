@@ -13,6 +13,7 @@ from pydantic import EmailStr, TypeAdapter
 
 HERE = Path(__file__).parent
 SHOP = HERE / "clients/shop.py"
+CLIENTS = ["python 1", "python 2", "ts 1", "ts 2", "ts 2-auto"]
 POLICIES = """
 permit (principal, action in Action::"call", resource);
 forbid (principal, action == Action::"shop.wipe", resource);
@@ -30,13 +31,20 @@ CALLS = [
 ]
 
 
-def run_client(peers, client, target, calls):
+def client_command(peers, client, target):
     language, variant = client.split(" ")
     python = peers / "python1/bin/python" if variant == "1" else sys.executable
     program = {"python": [python, HERE / "clients/client.py"], "ts": ["node", peers / "client.js"]}
     target = target if isinstance(target, str) else json.dumps(target)
-    command = [*program[language], variant, target, json.dumps(calls)]
-    return json.loads(subprocess.check_output(command, timeout=120))
+    return [*program[language], variant, target]
+
+
+def run_client(peers, client, target, calls):
+    command, script = client_command(peers, client, target), "\n".join(map(json.dumps, calls))
+    printed = subprocess.check_output(command, input=script.encode(), timeout=120)
+    tools, *results = map(json.loads, printed.splitlines())
+    assert not any("raised" in result for result in results), results
+    return {"tools": tools, "results": results}
 
 
 def text(result):
@@ -73,7 +81,7 @@ def shop():
         yield url
 
 
-@pytest.mark.parametrize("client", ["python 1", "python 2", "ts 1", "ts 2", "ts 2-auto"])
+@pytest.mark.parametrize("client", CLIENTS)
 @pytest.mark.parametrize("path", ["http to http", "http to stdio", "stdio to http"])
 def test_a_client_lists_calls_is_denied_and_goes_on(gateway, peers, shop, client, path):
     command = json.dumps([sys.executable, str(SHOP)])

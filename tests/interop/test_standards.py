@@ -4,9 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from conftest import PERMIT, eventually
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
-
-PERMIT = "permit (principal, action, resource);"
 
 
 def test_go_accepts_our_checkpoint_proofs_and_tiles(gateway, tmp_path):
@@ -45,3 +44,36 @@ def test_prometheus_parses_our_metrics(gateway):
     families = {f.name: f for f in text_string_to_metric_families(gateway.probe("/metrics")[1])}
     [finding] = families["aegis_dlp_findings"].samples
     assert (finding.labels, finding.value) == ({"kind": "email"}, 1)
+
+
+def test_prometheus_reads_spend_and_the_queue_of_approvals(gateway, payments):
+    settings = f"""
+    approvals.hold = "0s"
+    limits = [{{ id = "refunds", calls = 10, cost = 5000, concurrent = 2, per = "1d" }}]
+    [upstreams.pay]
+    url = "{payments.url}"
+    [upstreams.pay.tools.refund]
+    route = "POST /refunds"
+    input.amount = "integer"
+    cost = {{ arguments."/amount" = 1, reply."/fee" = 1, reserve = 5 }}
+    """
+    policies = """
+    @approval forbid (principal, action == Action::"pay.refund", resource)
+    when { context.input.amount > 500 };
+    """
+    payments.reply["fee"] = 0.5
+    gateway.start(settings, PERMIT + policies)
+    statuses = [gateway.send("POST", "/pay/refunds", {"amount": n})[0] for n in (40, 600, 700)]
+    assert statuses == [200, 403, 403]
+    gateway.cli("approvals", "deny", gateway.rows("approvals", "list")[0]["id"])
+
+    def measures(name):
+        sorts = ("calls", "cost", "concurrent")
+        return [gateway.metric(name, limit="refunds", measure=sort) for sort in sorts]
+
+    assert eventually(lambda: gateway.metric("aegis_cost_settled_total")) == 40.5
+    assert gateway.metric("aegis_cost_estimated_total", action="pay.refund") == 45
+    assert measures("aegis_limit_used") == [1, 40.5, 0]
+    assert measures("aegis_limit_max") == [10, 5000, 2]
+    assert gateway.metric("aegis_approvals_pending", agent="billing") == 1
+    assert gateway.metric("aegis_approval_seconds_count", status="denied") == 1

@@ -70,3 +70,34 @@ def test_a_withheld_reply_is_not_retried(refund, payments):
     with pytest.raises(stripe.PermissionError, match="do not retry"):
         refund(amount=1)
     assert len(payments.seen) == 1
+
+
+@pytest.fixture
+def refund_once(gateway, payments):
+    settings = SETTINGS.format(url=payments.url) + 'once = { header = "Idempotency-Key" }'
+    gateway.start(settings, POLICIES, STRIPE_KEY="the-real-key")
+    stripe.enable_telemetry = False
+    addresses = {"api": f"http://{gateway.address}/stripe"}
+    client = stripe.StripeClient(TOKEN, base_addresses=addresses, max_network_retries=2)
+    return lambda key, amount: client.v1.refunds.create(
+        {"charge": "ch_1", "amount": amount}, {"idempotency_key": key}
+    )
+
+
+def test_a_repeated_idempotency_key_gets_the_first_reply(refund_once, payments):
+    first = refund_once("order-7", 1000)
+    payments.reply["id"] = "re_2"
+    again = refund_once("order-7", 1000)
+    assert (again.id, again.last_response.body) == ("re_1", first.last_response.body)
+    assert again.last_response.headers["Idempotent-Replayed"] == "true"
+    assert len(payments.seen) == 1
+    assert refund_once("order-8", 1000).id == "re_2"
+
+
+def test_an_idempotency_key_with_another_amount_is_a_conflict(refund_once, gateway, payments):
+    refund_once("order-7", 1000)
+    with pytest.raises(stripe.StripeError) as raised:
+        refund_once("order-7", 2000)
+    assert (raised.value.http_status, raised.value.json_body["code"]) == (409, "duplicate")
+    # The client would retry a 409, unless it is told not to.
+    assert (len(payments.seen), gateway.metric("aegis_decisions_total")) == (1, 2)

@@ -1,6 +1,9 @@
-// Runs a script of tool calls through the TypeScript SDK: client.js VARIANT TARGET CALLS.
-// TARGET is a URL, or a command as a JSON list. It prints what it got as JSON.
-const [variant, target, calls] = process.argv.slice(2);
+// Makes tool calls through the TypeScript SDK: client.js VARIANT TARGET.
+// TARGET is a URL, or a command as a JSON list. It prints the tools' names, and then a result for each
+// line of its input, which is [NAME, ARGUMENTS] with an optional timeout in seconds. All are JSON.
+import { createInterface } from "node:readline";
+
+const [variant, target] = process.argv.slice(2);
 const sdk =
   variant === "1"
     ? {
@@ -20,10 +23,11 @@ if (target.startsWith("http")) {
   const [command, ...args] = JSON.parse(target);
   await client.connect(new sdk.StdioClientTransport({ command, args }));
 }
-const tools = (await client.listTools()).tools.map((tool) => tool.name);
-const results = [];
-for (const [name, args] of JSON.parse(calls)) {
-  results.push(await client.callTool({ name, arguments: args }));
+console.log(JSON.stringify((await client.listTools()).tools.map((tool) => tool.name)));
+for await (const line of createInterface({ input: process.stdin })) {
+  const [name, args, seconds] = JSON.parse(line);
+  const [call, limits] = [{ name, arguments: args }, seconds && { timeout: seconds * 1000 }];
+  const result = variant === "1" ? client.callTool(call, undefined, limits) : client.callTool(call, limits);
+  console.log(JSON.stringify(await result.catch((error) => ({ raised: error.message }))));
 }
 await client.close();
-console.log(JSON.stringify({ tools, results }));

@@ -1,9 +1,10 @@
-"""Runs a script of tool calls through the Python SDK, as client.js does."""
+"""Makes tool calls through the Python SDK, as client.js does."""
 
 import asyncio
 import json
 import sys
 from contextlib import asynccontextmanager
+from datetime import timedelta
 
 import mcp
 from mcp.client.stdio import StdioServerParameters, stdio_client
@@ -26,12 +27,19 @@ async def connect(variant, target):
             yield session
 
 
-async def main(variant, target, calls):
+async def main(variant, target):
+    failure = mcp.MCPError if variant == "2" else mcp.McpError
     async with connect(variant, target) as client:
-        tools = [tool.name for tool in (await client.list_tools()).tools]
-        results = [await client.call_tool(*call) for call in json.loads(calls)]
-    results = [result.model_dump(mode="json", by_alias=True) for result in results]
-    print(json.dumps({"tools": tools, "results": results}))
+        print(json.dumps([tool.name for tool in (await client.list_tools()).tools]), flush=True)
+        while line := await asyncio.to_thread(sys.stdin.readline):
+            name, arguments, *seconds = json.loads(line)
+            timeout = [each if variant == "2" else timedelta(seconds=each) for each in seconds]
+            try:
+                result = await client.call_tool(name, arguments, *timeout)
+                result = result.model_dump(mode="json", by_alias=True)
+            except failure as error:
+                result = {"raised": str(error)}
+            print(json.dumps(result), flush=True)
 
 
 asyncio.run(main(*sys.argv[1:]))
