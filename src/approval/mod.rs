@@ -18,7 +18,7 @@ pub use request::{Approval, Status, Vote};
 
 use crate::call::{ApprovalId, Verdict};
 use crate::clock::Time;
-use crate::limits::{First, Lane, Limits};
+use crate::limits::{Booking, First, Lane, Limits, Ticket};
 use crate::state::{Change, Error, Store};
 use crate::sync::lock;
 use crate::trace::{ClaimSort, Receipt};
@@ -51,8 +51,10 @@ pub struct HeldCall {
     pub body: String,
     pub session: Option<String>,
     pub user: Option<String>,
-    /// What approvers are shown, as JSON.
+    /// What approvers are shown, as JSON that is yet to be made [`visible`].
     pub arguments: String,
+    /// The same as it was sent, if sanitizing hid what no handle stands for.
+    pub unsanitized: Option<String>,
     /// Those in `arguments`.
     pub handles: Vec<String>,
 }
@@ -83,6 +85,13 @@ impl Approvals {
     /// The call that has used it.
     pub fn user_of(&self, approval: &Approval, now: Time) -> Option<First> {
         self.limits.holder(ClaimSort::Approval, &approval.id.to_string(), Lane::Enforced, now)
+    }
+
+    /// No call can use the approval while this is held. `None` if one has.
+    pub fn keep_from_use(&self, approval: &Approval) -> Option<Ticket> {
+        let (cost, limits, claims) = (Default::default(), Vec::new(), vec![approval.claim()]);
+        let booking = Booking { time: Time::now(), lane: Lane::Enforced, cost, limits, claims };
+        self.limits.reserve(booking, &BTreeMap::new()).ok()
     }
 
     /// Those for the same call, each with its status.

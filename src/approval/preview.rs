@@ -1,5 +1,7 @@
 //! A call's arguments as approvers see them: JSON that stays text wherever it is shown.
 
+use std::collections::HashSet;
+
 use crate::call::{Item, Part, Place};
 use crate::json::Type;
 
@@ -16,13 +18,15 @@ pub fn preview(named: &[(&str, String)], items: &[Item]) -> String {
         members.extend(join(&parts).map(|json| (name, json)));
     }
     let members: Vec<_> = members.iter().map(|(name, json)| format!("\"{name}\":{json}")).collect();
-    visible(&format!("{{{}}}", members.join(",")))
+    format!("{{{}}}", members.join(","))
 }
 
-/// The start of a preview, and whether that is all of it.
+/// The start of a preview as it is shown, and whether that is all of it.
 pub fn excerpt(preview: &str) -> (String, bool) {
-    let end = preview.floor_char_boundary(EXCERPT);
-    (preview.get(..end).unwrap_or_default().to_owned(), end == preview.len())
+    let mut shown = visible(preview);
+    let is_whole = shown.len() <= EXCERPT;
+    shown.truncate(shown.floor_char_boundary(EXCERPT));
+    (shown, is_whole)
 }
 
 fn join(parts: &[&Part]) -> Option<String> {
@@ -30,6 +34,7 @@ fn join(parts: &[&Part]) -> Option<String> {
         .map(|part| part.arguments().map(|it| it.root).filter(|root| root.ty() == Type::Object))
         .collect();
     let show = |part: &&Part| match (part.arguments(), std::str::from_utf8(part.raw())) {
+        _ if part.is_form() => fields(part),
         (Some(arguments), _) => arguments.root.raw().to_owned(),
         (None, Ok(text)) => quote(text),
         (None, Err(_)) => {
@@ -51,6 +56,17 @@ fn join(parts: &[&Part]) -> Option<String> {
     })
 }
 
+/// A form's fields under the names that they were sent with. The tree that rules see lacks those
+/// that servers read in different ways.
+fn fields(form: &Part) -> String {
+    let all: Vec<_> = url::form_urlencoded::parse(form.raw()).collect();
+    let each = |between| all.iter().map(move |(name, value)| quote(name) + between + &quote(value));
+    match all.iter().map(|(name, _)| name).collect::<HashSet<_>>().len() == all.len() {
+        true => format!("{{{}}}", each(":").collect::<Vec<_>>().join(",")),
+        false => format!("[[{}]]", each(",").collect::<Vec<_>>().join("],[")),
+    }
+}
+
 fn quote(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
@@ -59,7 +75,19 @@ fn quote(text: &str) -> String {
 /// seen or that reorders text, and for each that starts markup, a mention or a template.
 pub fn visible(json: &str) -> String {
     let (mut out, mut in_string, mut escaped) = (String::with_capacity(json.len()), false, false);
-    for c in json.chars() {
+    let mut rest = json.chars();
+    while let Some(mut c) = rest.next() {
+        // Python escapes every letter that is not ASCII.
+        let digits = rest
+            .as_str()
+            .strip_prefix('u')
+            .and_then(|after| after.get(..4))
+            .filter(|_| c == '\\' && !escaped);
+        let letter =
+            digits.and_then(|digits| char::from_u32(u32::from_str_radix(digits, 16).ok()?));
+        if let Some(letter) = letter.filter(|letter| !letter.is_ascii()) {
+            (c, _) = (letter, rest.nth(4));
+        }
         let shown = match c {
             '<' | '>' | '&' => false,
             '{' => !out.ends_with(['{', '$']),
@@ -97,5 +125,9 @@ mod tests {
             "{shown}"
         );
         assert!(shown.contains('é'));
+        assert_eq!(
+            visible(r#""caf\u00e9 \\u00e9 \u0022\u202e""#),
+            r#""café \\u00e9 \u0022\u202e""#
+        );
     }
 }

@@ -8,7 +8,7 @@ use crate::call::{ApprovalId, Code, Cost, Decision, Details, Label, Name, Refusa
 use crate::clock::Time;
 use crate::config::Role;
 use crate::identity::Operator;
-use crate::trace::Approver;
+use crate::trace::{Approver, Claim, ClaimSort};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Approval {
@@ -34,6 +34,10 @@ pub struct Approval {
     pub excerpt_is_whole: bool,
     /// Some of the call could not be scanned, and is not shown.
     pub unscanned: bool,
+    /// The kinds that are redacted, masked or hashed in what approvers see.
+    pub hidden: Vec<Name>,
+    /// Of the call's body.
+    pub bytes: usize,
     /// An earlier approval of the very same call, which was used.
     pub repeats: Option<ApprovalId>,
     pub created: Time,
@@ -114,6 +118,11 @@ impl Approval {
         self.expires.after(self.expires.since(self.created))
     }
 
+    /// What a call takes by using it.
+    pub fn claim(&self) -> Claim {
+        Claim { sort: ClaimSort::Approval, key: self.id.to_string(), expires: self.kept_until() }
+    }
+
     /// Whether it is this operator's business. An admin may deny or look into any, and may approve
     /// only as a member of its groups.
     pub fn admits(&self, operator: &Operator, to_approve: bool) -> Result<(), String> {
@@ -134,10 +143,12 @@ impl Approval {
             ("Agent", self.agent_id.to_string()),
             ("Action", format!("{} on {}", self.action, self.resource)),
             ("Reason", self.reason.clone()),
+            ("End user", self.user.clone().unwrap_or_default()),
             ("Labels", list(self.labels.iter().map(|it| &**it).collect())),
             ("Delegated by", list(self.chain.iter().map(|it| &**it).collect())),
             ("Groups", list(self.groups.iter().map(|it| &**it).collect())),
             ("Cost", self.cost.map(|cost| cost.to_string()).unwrap_or_default()),
+            ("Hidden until revealed", list(self.hidden.iter().map(|it| &**it).collect())),
             ("Repeat", repeats.unwrap_or_default()),
             (
                 "Unscanned",
@@ -147,6 +158,12 @@ impl Approval {
             ("Id", self.id.to_string()),
         ];
         facts.into_iter().filter(|(_, text)| !text.is_empty()).collect()
+    }
+
+    /// Whether a message can show all that is being approved. An agent could push what matters out
+    /// of the excerpt, or dress it up as a secret.
+    pub fn fits_a_message(&self) -> bool {
+        self.excerpt_is_whole && self.hidden.is_empty() && !self.unscanned
     }
 
     pub fn refusal(&self, code: Code, reason: String) -> Refusal {

@@ -13,11 +13,15 @@ use crate::clock::Time;
 pub struct Caller {
     pub agent: Name,
     pub credential: Credential,
+    /// Of its token, if it has one.
+    pub lifetime: Option<Arc<Lifetime>>,
     /// Those that its credential adds to the config's.
     pub groups: BTreeSet<Name>,
     pub author: Author,
     /// The session's name. `None` is the agent's standing session.
     pub session: Option<String>,
+    /// Its credential names the session.
+    pub session_is_fixed: bool,
     pub labels: BTreeSet<Label>,
     /// The agents that delegated this call.
     pub chain: Vec<Name>,
@@ -59,10 +63,41 @@ pub struct Grant {
     pub namespaces: BTreeSet<Name>,
     pub session: Option<String>,
     pub user: Option<String>,
-    pub expires: Time,
-    /// Tells a call that is held.
+    pub lifetime: Arc<Lifetime>,
+}
+
+/// How long a token is good. A call can outlast that while it is held.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Lifetime {
+    pub expires: Option<Time>,
     #[serde(skip)]
-    pub revoked: AtomicBool,
+    ended: AtomicBool,
+}
+
+impl Lifetime {
+    pub fn until(expires: Time) -> Arc<Self> {
+        Arc::new(Self { expires: Some(expires), ended: false.into() })
+    }
+
+    pub fn end(&self) {
+        self.ended.store(true, Relaxed);
+    }
+
+    pub fn has_expired(&self, now: Time) -> bool {
+        self.expires.is_some_and(|expires| expires <= now)
+    }
+}
+
+impl Caller {
+    pub fn check_token(&self, now: Time) -> Result<(), Refusal> {
+        match self.lifetime.as_ref().is_some_and(|it| it.ended.load(Relaxed) || it.has_expired(now))
+        {
+            true => {
+                Err(Refusal::new(Code::Unauthenticated, "the token has expired or was revoked"))
+            }
+            false => Ok(()),
+        }
+    }
 }
 
 impl Credential {
@@ -78,14 +113,8 @@ impl Credential {
     }
 
     /// Refuses what is beyond the credential's scope. It permits nothing.
-    pub fn check(&self, subject: &Subject, now: Time) -> Result<(), Refusal> {
+    pub fn check(&self, subject: &Subject) -> Result<(), Refusal> {
         let Self::Issued(grant) = self else { return Ok(()) };
-        if grant.revoked.load(Relaxed) || grant.expires <= now {
-            return Err(Refusal::new(
-                Code::Unauthenticated,
-                "the token has expired or was revoked",
-            ));
-        }
         let (resource, actions) = (subject.resource.name(), &grant.actions);
         // Whoever may call a tool of an MCP server has to be able to greet it.
         let greets = |name: &str| {

@@ -13,7 +13,7 @@ pub enum Numbers {
 
 impl Item {
     /// Pieces that are equal exactly when two items have the same arguments. The order of fields,
-    /// white space, string escapes and a multipart boundary do not count.
+    /// white space, JSON escapes and a multipart boundary do not count.
     pub fn canonical(&self, numbers: Numbers) -> Vec<Vec<u8>> {
         let rider = self.judged_as.as_ref().map(|(action, _)| action.name()).unwrap_or_default();
         let parts = self.parts.iter().filter(|part| part.place != Place::Envelope);
@@ -31,12 +31,23 @@ impl Item {
 
 fn of_part(part: &Part, numbers: Numbers) -> Vec<u8> {
     if part.is_form() && numbers == Numbers::AsSpelt {
-        let mut fields: Vec<_> = url::form_urlencoded::parse(part.raw()).collect();
-        // With `a[][b]`, the order decides which element a field belongs to.
-        if !fields.iter().any(|(name, _)| name.contains("[][")) {
-            fields.sort_by(|a, b| a.0.cmp(&b.0));
+        let mut fields: Vec<_> = part.raw().split(|&byte| byte == b'&').collect();
+        // Some servers split at `;` too. Fields that any server could take for one keep their order.
+        if !part.raw().contains(&b';') {
+            fields.sort_by_cached_key(|field| {
+                let name = url::form_urlencoded::parse(field).next().unwrap_or_default().0;
+                fold(
+                    name.trim_start_matches(['[', ']', ' '])
+                        .split(['[', '.', '\0'])
+                        .next()
+                        .unwrap_or_default(),
+                )
+                .split(['_', ' '])
+                .next()
+                .map(str::to_owned)
+            });
         }
-        return [b"f", &serde_json::to_vec(&fields).unwrap_or_default()[..]].concat();
+        return [b"f", &fields.join(&b'&')[..]].concat();
     }
     let mut out = Vec::new();
     match (part.arguments(), part.boundary()) {
@@ -61,17 +72,26 @@ fn of_part(part: &Part, numbers: Numbers) -> Vec<u8> {
     out
 }
 
+fn fold(name: &str) -> String {
+    name.to_uppercase().to_lowercase()
+}
+
 /// Writes JSON with its keys sorted, no white space, and the fewest escapes.
 pub fn canonical(value: Value<'_>, numbers: Numbers, out: &mut Vec<u8>) {
     let text = value.as_str();
     let number = Scaled::parse(text.as_deref().unwrap_or(value.raw()), 9).and_then(Scaled::exact);
+    // The ids "1.10" and "1.1" differ.
+    let number = number.filter(|_| {
+        text.as_ref().is_none_or(|text| text.bytes().all(|byte| byte.is_ascii_digit()))
+    });
     // A larger one may have been cut off.
     let number = number.filter(|it| numbers == Numbers::ByValue && it.abs() < 10_i128.pow(35));
     match (value.ty(), text) {
         _ if let Some(number) = number => out.extend(format!("#{number}").bytes()),
         (Type::Object, _) => {
             let mut members: Vec<_> = value.members().collect();
-            members.sort_by_cached_key(|(key, _)| key.as_str());
+            // Some decoders take `to` and `To` for one key, and keep the last.
+            members.sort_by_cached_key(|(key, _)| fold(&key.as_str().unwrap_or_default()));
             out.push(b'{');
             for (key, member) in members {
                 canonical(key, Numbers::AsSpelt, out);
@@ -114,7 +134,7 @@ mod tests {
     #[test]
     fn layout_does_not_count() {
         assert_eq!(json(r#"{"a":1,"b":["é"]}"#), json(r#" { "b": ["\u00e9"], "a": 1 }"#));
-        assert_eq!(form("a=1&b=x+y"), form("b=x%20y&a=1"));
+        assert_eq!(form("a=1&b=x+y"), form("b=x+y&a=1"));
         assert_eq!(multipart("one", "text"), multipart("another", "text"));
     }
 
@@ -131,7 +151,15 @@ mod tests {
             json(r#"{"a":[12]}"#),
             json(r#""\ud800""#),
             json(r#""\ud801""#),
+            json(r#"{"to":1,"To":2}"#),
+            json(r#"{"To":2,"to":1}"#),
             form("a=1"),
+            form("a[0]=x&a[]=y"),
+            form("a[]=y&a[0]=x"),
+            form("user.id=1&user_id=2"),
+            form("user_id=2&user.id=1"),
+            form("a=x%3Bb%3D1"),
+            form("a=x;b=1"),
             form("a[]=1&a[]=2"),
             form("a[]=2&a[]=1"),
             multipart("one", "x--one"),

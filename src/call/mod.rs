@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use caller::{Caller, Credential, Grant, Spent};
+pub use caller::{Caller, Credential, Grant, Lifetime, Spent};
 pub use cost::Cost;
 pub use digest::{Numbers, canonical};
 pub use kind::Kind;

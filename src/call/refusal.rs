@@ -36,6 +36,9 @@ pub struct Details {
     pub first_record: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_status: Option<u16>,
+    /// The caller is behind another gateway, so our own routes are out of its reach.
+    #[serde(skip)]
+    pub from_afar: bool,
 }
 
 /// Names an approval. It is random, and no secret: only its own agent can use it.

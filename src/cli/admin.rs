@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 use tokio::runtime::Runtime;
 
 use super::{ConfigFile, Failure, usage};
-use crate::config::{Config, Secret};
+use crate::config::{Secret, Whereabouts};
 use crate::identity::is_loopback;
 use crate::keys::{DataFolder, Layout};
 use crate::server::{Server, Unattended};
@@ -68,22 +68,31 @@ pub(super) struct Row(BTreeMap<String, Box<RawValue>>);
 
 impl Reach {
     pub fn connect(&self) -> Result<Admin, Failure> {
+        self.reach(false)
+    }
+
+    /// For what is needed to set a gateway up, before its first start.
+    pub fn connect_or_create(&self) -> Result<Admin, Failure> {
+        self.reach(true)
+    }
+
+    fn reach(&self, may_create: bool) -> Result<Admin, Failure> {
         let runtime = Server::runtime()?;
         let given = (self.token_file.clone().map(Secret::File)).or_else(|| {
             std::env::var_os(TOKEN_VARIABLE).map(|_| Secret::Env(TOKEN_VARIABLE.into()))
         });
-        let first = |config: Config| Secret::File(Layout(config.data_dir).admin_token());
+        let place = || Whereabouts::read(&self.config.config);
+        let first = || Secret::File(Layout(place().data_dir).admin_token());
         let (link, token) = match (&self.server, given) {
             (None, given) => {
-                let config = self.config.load()?;
-                (local(&config, &runtime)?, given.unwrap_or_else(|| first(config)))
+                (self.local(&place(), may_create, &runtime)?, given.unwrap_or_else(first))
             }
             (Some(url), Some(given)) => {
                 (http(url, Roots::of(url, self.ca_file.as_deref()))?, given)
             }
             // This folder's token is not for another machine to see.
             (Some(url), None) if is_loopback(url.authority()) && self.config.config.is_file() => {
-                (http(url, Roots::of(url, self.ca_file.as_deref()))?, first(self.config.load()?))
+                (http(url, Roots::of(url, self.ca_file.as_deref()))?, first())
             }
             _ => {
                 return Err(usage(format!(
@@ -93,29 +102,55 @@ impl Reach {
         };
         Ok(Admin { link, token: token.read()?, runtime })
     }
+
+    /// A running gateway is reached even if the config has a mistake in it by now.
+    fn local(
+        &self,
+        place: &Whereabouts,
+        may_create: bool,
+        runtime: &Runtime,
+    ) -> Result<Link, Failure> {
+        let (layout, started) = (Layout(place.data_dir.clone()), Instant::now());
+        loop {
+            if let Some([_, admin]) =
+                layout.running_gateway().filter(|_| self.config.config.is_file())
+            {
+                let own = place.admin_certificate.as_deref();
+                let (scheme, roots) =
+                    own.map_or(("http", Roots::None), |file| ("https", Roots::Own(file)));
+                return Ok(http(
+                    &server(&format!("{scheme}://{admin}")).map_err(Problem::error)?,
+                    roots,
+                )?);
+            }
+            let (config, folder) = (self.config.load()?, layout.0.display());
+            // A copy of the config must not pass for the gateway that runs from the original.
+            if !may_create && !layout.keys().exists() {
+                let problem = Problem::error(format!(
+                    "no gateway has ever run from {folder}, so nothing was done"
+                ));
+                return Err(problem.help("reach one that runs elsewhere with --server").into());
+            }
+            match DataFolder::open(&layout.0) {
+                Err(_) if layout.is_in_use() && started.elapsed() <= PATIENCE => {
+                    std::thread::sleep(Duration::from_millis(20))
+                }
+                data => {
+                    let node = runtime.block_on(Unattended::open(&config, data?))?;
+                    let _ = writeln!(
+                        std::io::stderr(),
+                        "note: no gateway is running from {folder}; this concerns only that folder"
+                    );
+                    return Ok(Link::Unattended(node));
+                }
+            }
+        }
+    }
 }
 
 fn http(url: &url::Url, roots: Roots<'_>) -> Result<Link, Problem> {
     let base = url.as_str().trim_end_matches('/').to_owned();
     Ok(Link::Http(upstream::client(roots, PATIENCE)?.into(), base))
-}
-
-fn local(config: &Config, runtime: &Runtime) -> Result<Link, Problem> {
-    let (layout, started) = (Layout(config.data_dir.clone()), Instant::now());
-    loop {
-        if let Some([_, admin]) = layout.running_gateway() {
-            let (scheme, roots) = config
-                .admin_tls
-                .as_ref()
-                .map_or(("http", Roots::None), |tls| ("https", Roots::Own(&tls.cert_file)));
-            return http(&server(&format!("{scheme}://{admin}")).map_err(Problem::error)?, roots);
-        }
-        match DataFolder::open(&layout.0) {
-            Err(_) if layout.is_in_use() && started.elapsed() <= PATIENCE => {}
-            data => return runtime.block_on(Unattended::open(config, data?)).map(Link::Unattended),
-        }
-        std::thread::sleep(Duration::from_millis(20));
-    }
 }
 
 impl Admin {
@@ -182,10 +217,11 @@ impl Admin {
             Link::Unattended(node) => Ok(node.serve(request).await),
             Link::Http(client, base) => {
                 client.request(request).await.map(|reply| reply.map(boxed)).map_err(|error| {
-                    Problem::error(format!(
-                        "cannot reach the gateway at {base}: {}",
-                        upstream::root_cause(&error)
-                    ))
+                    let cause = upstream::root_cause(&error).replace(
+                        "received corrupt message of type InvalidContentType",
+                        "it does not speak TLS",
+                    );
+                    Problem::error(format!("cannot reach the gateway at {base}: {cause}"))
                 })
             }
         }

@@ -35,10 +35,10 @@ pub(super) enum Command {
     /// Print one approval, with all of its sanitized arguments
     Show {
         id: ApprovalId,
-        /// Also open the handles in them, on the record
+        /// Also show the end user, the values behind handles and what is hidden, on the record
         #[arg(long)]
         reveal: bool,
-        /// Print JSON; with --reveal, the values by their handles are a second line
+        /// Print JSON; what --reveal shows is a second line
         #[arg(long)]
         json: bool,
         #[command(flatten)]
@@ -46,7 +46,7 @@ pub(super) enum Command {
     },
     /// Approve calls by their ids, or all that match a filter
     Approve(Decision),
-    /// Deny calls by their ids, or all that match a filter
+    /// Deny calls by their ids, even if approved and not yet sent, or all that are pending and match a filter
     Deny(Decision),
 }
 
@@ -72,7 +72,7 @@ pub(super) struct Filter {
 #[derive(clap::Args, Serialize)]
 pub(super) struct Decision {
     #[arg(value_name = "ID")]
-    ids: Vec<ApprovalId>,
+    ids: Option<Vec<ApprovalId>>,
     #[command(flatten)]
     #[serde(flatten)]
     filter: Filter,
@@ -101,16 +101,21 @@ pub(super) fn run(command: &Command, out: &mut dyn Write) -> Result<(), Failure>
                 let arguments = format!("{arguments:.SHOWN$}{more}");
                 [
                     text("id"),
-                    text("status"),
+                    text("status") + if row.raw("repeats") == "null" { "" } else { " (REPEAT)" },
                     row.time("created"),
-                    text("agent_id"),
+                    text("agent_id")
+                        + if text("chain").is_empty() { "" } else { " for " }
+                        + &text("chain"),
                     text("action"),
                     text("labels"),
                     text("reason"),
                     arguments,
                 ]
             };
-            admin::print(&listing, *json, (headings, "No approvals are waiting."), cells, out)
+            let is_filtered = !admin::query(&json!(filter)).is_empty();
+            let empty =
+                if is_filtered { "No approvals match." } else { "No approvals are waiting." };
+            admin::print(&listing, *json, (headings, empty), cells, out)
         }
         Command::Show { id, reveal, json, reach } => show(*id, *reveal, *json, reach, out),
         Command::Approve(decision) => decide("approve", decision, out),
@@ -137,7 +142,7 @@ fn show(
             .try_for_each(|line| out.write_all(&[line, &b"\n"[..]].concat()))?);
     }
     let row = Row::of(&approval)?;
-    let names = "id status agent_id action resource reason policy_ids groups awaiting labels chain cost repeats created expires record used_by";
+    let names = "id status agent_id action resource reason policy_ids groups awaiting session user labels chain cost hidden repeats created expires record used_by";
     let mut lines: Vec<_> =
         names.split(' ').map(|name| (name.to_owned(), row.text(name))).collect();
     for vote in admin::rows(row.raw("votes").as_bytes())? {
@@ -152,11 +157,18 @@ fn show(
             .then(|| ("unscanned".into(), "some of the content is not shown".into())),
     );
     lines.push(("arguments".into(), arguments(&row)));
-    let values: BTreeMap<String, Value> =
-        values.and_then(|values| serde_json::from_slice(&values).ok()).unwrap_or_default();
-    lines.extend(values.iter().map(|(handle, value)| {
-        ("handle".into(), format!("{} is {}", printable(handle), visible(&value.to_string())))
-    }));
+    if let Some(revealed) = values.as_deref().map(Row::of).transpose()? {
+        let handles: BTreeMap<String, Value> =
+            serde_json::from_str(revealed.raw("handles")).unwrap_or_default();
+        let opened = |(handle, value): (&String, &Value)| {
+            format!("{} is {}", printable(handle), visible(&value.to_string()))
+        };
+        lines.extend(handles.iter().map(|pair| ("handle".into(), opened(pair))));
+        lines.extend(
+            [("as sent", "arguments"), ("end user", "user")]
+                .map(|(heading, name)| (heading.into(), revealed.text(name))),
+        );
+    }
     Ok(lines
         .iter()
         .filter(|(_, text)| !text.is_empty())
@@ -164,8 +176,7 @@ fn show(
 }
 
 fn decide(verb: &str, decision: &Decision, out: &mut dyn Write) -> Result<(), Failure> {
-    if decision.ids.is_empty() && !decision.all && admin::query(&json!(decision.filter)).is_empty()
-    {
+    if decision.ids.is_none() && !decision.all && admin::query(&json!(decision.filter)).is_empty() {
         return Err(usage(
             "name the approvals by their ids, by a filter such as --agent, or with --all",
         ));

@@ -101,7 +101,7 @@ pub(super) fn suspend(
 }
 
 pub(super) fn resume(switch: &Switch, out: &mut dyn Write) -> Result<(), Failure> {
-    flip("resume", "may go on", switch, out)
+    flip("resume", "is resumed", switch, out)
 }
 
 fn flip(verb: &str, result: &str, switch: &Switch, out: &mut dyn Write) -> Result<(), Failure> {
@@ -170,5 +170,5 @@ pub(super) fn budget(
 }
 
 pub(super) fn chain(Chain::Key(reach): &Chain, out: &mut dyn Write) -> Result<(), Failure> {
-    Ok(out.write_all(&reach.connect()?.get("/v1/chain/key")?)?)
+    Ok(out.write_all(&reach.connect_or_create()?.get("/v1/chain/key")?)?)
 }

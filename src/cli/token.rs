@@ -39,10 +39,10 @@ pub(super) struct Order {
     agent: String,
     /// Only these actions, such as pay.refund, pay.* or read
     #[arg(long = "action", alias = "actions", value_name = "NAME", value_delimiter = ',')]
-    actions: Vec<String>,
+    actions: Option<Vec<String>>,
     /// Only these memory namespaces, and no tool unless --action names it
     #[arg(long = "namespace", alias = "namespaces", value_name = "NAME", value_delimiter = ',')]
-    namespaces: Vec<String>,
+    namespaces: Option<Vec<String>>,
     /// Only this session
     #[arg(long, value_name = "NAME")]
     session: Option<String>,
@@ -64,7 +64,8 @@ pub(super) struct Order {
 pub(super) fn run(command: &Command, out: &mut dyn Write) -> Result<(), Failure> {
     match command {
         Command::Issue(order) => {
-            let issued = order.reach.connect()?.call(Method::POST, "/v1/tokens", &json!(order))?;
+            let issued =
+                order.reach.connect_or_create()?.call(Method::POST, "/v1/tokens", &json!(order))?;
             if order.json {
                 return Ok(out.write_all(&[&issued, &b"\n"[..]].concat())?);
             }

@@ -123,7 +123,7 @@ impl ApprovalsFile {
             hold: self.hold.map_or(Duration::from_secs(20), |hold| hold.0),
             expire: self.expire.map_or(Duration::from_secs(3600), |period| period.0),
             max_pending: self.max_pending.map_or(100, |most| most.get().into()),
-            send_arguments: self.send_arguments.unwrap_or(true),
+            send_arguments: self.send_arguments.unwrap_or(false),
             public_url,
             slack: self.slack.map(|file| slack(file, operators, origin)).transpose()?,
             teams: teams.transpose()?,
@@ -140,6 +140,11 @@ fn slack(
     let (span, file) = (file.span(), file.into_inner());
     let approver = |(user, given): (String, Spanned<Identifier>)| {
         let name = origin.known(&given, operators, "operators")?;
+        if !user.trim().chars().all(|c| c.is_ascii_alphanumeric()) {
+            return Err(origin
+                .source
+                .error(given.span(), "the key is a Slack member id, such as U024BE7LH"));
+        }
         match operators.get(&name).is_some_and(|operator| operator.role >= Role::Approver) {
             true => Ok((user.trim().to_ascii_uppercase(), name)),
             false => Err(origin.source.error(given.span(), "a viewer may not approve")),

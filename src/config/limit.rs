@@ -7,7 +7,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::value::{Amount, Identifier, List, Period};
-use super::{Config, Origin, Protocol};
+use super::{Config, Origin, Protocol, Upstream};
 use crate::call::{Action, Cost, Name};
 use crate::source::Problem;
 
@@ -128,12 +128,12 @@ impl Config {
         known(name, "a memory namespace", self.memory.keys().map(|name| &**name))
     }
 
-    /// Checks a name that [`crate::call::Subject::is`] will be asked about. Until an MCP server's
-    /// tools are declared or pinned, it may have any.
+    /// Checks a name that [`crate::call::Subject::is`] will be asked about. The lock file
+    /// can give an MCP server any tool, so there [`Upstream::check_action`] has the last word.
     pub fn check_action(&self, name: &str) -> Result<(), Problem> {
         let (upstream, tool) = name.split_once('.').unwrap_or_default();
         let unlisted = self.upstreams.get(upstream).is_some_and(|upstream| {
-            upstream.protocol == Protocol::Mcp && !upstream.pinned && super::is_tool_name(tool)
+            upstream.protocol == Protocol::Mcp && super::is_tool_name(tool)
         });
         let whole: Vec<_> = self.upstreams.keys().map(|name| format!("{name}.*")).collect();
         let tools = (self.upstreams.values())
@@ -142,6 +142,18 @@ impl Config {
         let all = (tools.map(|tool| &*tool.action).chain(whole.iter().map(String::as_str)))
             .chain(native.iter().map(Action::name));
         if unlisted { Ok(()) } else { known(name, "an action", all) }
+    }
+}
+
+impl Upstream {
+    /// For a name that starts with this upstream's, once its tools are pinned.
+    pub fn check_action(&self, name: &str) -> Result<(), Problem> {
+        let actions = self.tools.values().chain(self.methods.values()).map(|tool| &*tool.action);
+        if self.closed && !name.ends_with(".*") {
+            known(name, "an action", actions)
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -109,12 +109,6 @@ impl Config {
             config.warnings.extend(declared.keys().map(unpinned));
             (upstream.closed, upstream.pinned) = (true, true);
         }
-        for limit in &self.limits {
-            let unknown = limit.actions.iter().filter_map(|name| config.check_action(name).err());
-            let warn = |problem| Problem::error(format!("the limit `{}`: {problem}", limit.id));
-            let unknown: Vec<_> = unknown.map(|problem| warn(problem).into_warning()).collect();
-            config.warnings.extend(unknown);
-        }
         Ok(config)
     }
 }

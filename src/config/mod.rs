@@ -22,6 +22,7 @@ mod settings;
 mod tool;
 mod upstream;
 mod value;
+mod whereabouts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -49,6 +50,7 @@ pub use settings::{
 };
 pub use tool::{ToolConfig, is_tool_name};
 pub use upstream::{Callee, Credential, Endpoint, Protocol, Remote, Scheme, TokenSource, Upstream};
+pub use whereabouts::Whereabouts;
 
 use crate::call::{Mode, Name};
 use crate::source::{Problem, Source};
@@ -362,7 +364,18 @@ fn explain(source: &Source, error: &toml::de::Error) -> Problem {
         Some(given) if message.starts_with("unknown variant") => {
             source.error(span, message.replacen("variant", "value", 1)).suggest(given, quoted)
         }
-        _ => source.error(span, message.replacen("missing field", "missing key", 1)),
+        _ => {
+            let (given, expected) = message.rsplit_once(", expected ").unwrap_or((message, ""));
+            let expected = match expected {
+                "" => "",
+                name if name.starts_with("struct ") => ", expected a table",
+                "u64" | "usize" => ", expected a whole number that is not negative",
+                "a nonzero u16" => ", expected a whole number from 1 to 65,535",
+                "a nonzero u8" => ", expected a whole number from 1 to 255",
+                _ => return source.error(span, message),
+            };
+            source.error(span, given.replacen("missing field", "missing key", 1) + expected)
+        }
     }
 }
 

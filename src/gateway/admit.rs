@@ -26,7 +26,7 @@ pub(super) struct Admission {
 pub(super) enum Halt {
     Refused(Refusal),
     Unapproved,
-    /// What the rules were shown has changed since.
+    /// What the call was judged by has changed since.
     Stale,
 }
 
@@ -114,11 +114,7 @@ impl Gateway {
             }
             _ => None,
         };
-        claims.extend(approval.iter().map(|it| Claim {
-            sort: ClaimSort::Approval,
-            key: it.id.to_string(),
-            expires: it.kept_until(),
-        }));
+        claims.extend(approval.as_deref().map(Approval::claim));
         admission.ticket =
             Some(self.reserve(call, record, lane, claims).map_err(|obstacle| match obstacle {
                 // The next round finds out more of whoever was quicker.
@@ -129,6 +125,10 @@ impl Gateway {
                 Obstacle::Refused(refusal) => refusal.into(),
             })?);
         if let Some(approval) = approval {
+            // It may have been withdrawn between being read and being claimed.
+            if self.approvals.get(approval.id).is_none_or(|now| now.denial().is_some()) {
+                return Err(Halt::Stale);
+            }
             record.approvers = approval.votes.iter().map(|vote| vote.by.clone()).collect();
             let names: Vec<_> = record.approvers.iter().map(|by| &*by.operator).collect();
             let reason = format!("approved by {}", names.join(" and "));
@@ -172,6 +172,11 @@ impl Gateway {
         let Some(kept) = self.replies.of(&id).await.ok().flatten() else { return Err(conflict) };
         if Some(&kept.digest) != digest.as_ref() {
             conflict.reason += "; that call had other arguments or another caller";
+            return Err(conflict);
+        }
+        // A value that is no longer known could not be hidden again.
+        let opened: Vec<_> = kept.opened.iter().map(String::as_str).collect();
+        if !self.vault.open(&opened, None).await.is_ok_and(|values| values.len() == opened.len()) {
             return Err(conflict);
         }
         (admission.first_reply, admission.meter, record.cost) = (Some(kept.into()), None, None);

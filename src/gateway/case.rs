@@ -28,7 +28,7 @@ impl Gateway {
         if let Err(bar) = self.bar(&call.subject, now) {
             (call.flaw, call.subject.mode) = (Some(bar), Mode::Enforce);
         }
-        if !policies.limits_read().is_empty() {
+        if !(policies.limits_read().is_empty() && call.subject.caller.spent.is_empty()) {
             let spent = self.limits.spent(policies.limits_read(), &call.subject, now);
             Arc::make_mut(&mut call.subject.caller).spent = spent;
         }
@@ -47,7 +47,7 @@ impl Gateway {
         let caller = &subject.caller;
         self.suspensions
             .check(subject, || self.keys.session(&caller.agent, caller.session.as_deref()))?;
-        caller.credential.check(subject, now)
+        caller.check_token(now).and_then(|()| caller.credential.check(subject))
     }
 
     /// An operator's own words, in the form that is fit to record.

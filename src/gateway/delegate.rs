@@ -47,6 +47,20 @@ impl Gateway {
         Ok(())
     }
 
+    /// Keeps the caller's marks from expiring.
+    pub(super) async fn renew_session(
+        &self,
+        Caller { agent, session, .. }: &Caller,
+        receipt: &Receipt,
+    ) -> Result<(), Refusal> {
+        let shared =
+            (self.naming(agent) == Sessions::Token).then(|| all_sessions(&self.keys, agent));
+        for session in shared.into_iter().chain([self.keys.session(agent, session.as_deref())]) {
+            self.sessions.mark(&session, &Marks::default(), receipt).await?;
+        }
+        Ok(())
+    }
+
     /// For a call into one of our agents, the keyed hash of the session that it is told to go on in.
     pub(super) fn callee_session(&self, subject: &Subject) -> Result<Option<String>, Refusal> {
         let Some(callee) = self.callee(subject) else { return Ok(None) };

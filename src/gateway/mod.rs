@@ -1,6 +1,7 @@
 //! The path of a call. Every protocol hands its calls to [`Gateway::handle`].
 
 mod admit;
+mod ask;
 mod case;
 mod delegate;
 mod exchange;
@@ -144,7 +145,7 @@ impl Gateway {
                 Err(halt) => halt,
             };
             match halt {
-                Halt::Stale => {}
+                Halt::Stale => tokio::task::yield_now().await,
                 Halt::Refused(refusal) => {
                     return Box::pin(self.refuse(arrival, case.record, refusal)).await;
                 }

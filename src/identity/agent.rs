@@ -47,8 +47,8 @@ impl Identity {
         };
         let caller = match (by_hop, by_token, by_certificate, &self.config.default_agent) {
             // The session and the user are as the peer says. A token beside it keeps its scope.
-            (Some(hop), Some(Caller { credential, groups, .. }), ..) => {
-                return Ok(Caller { credential, groups, ..hop });
+            (Some(hop), Some(Caller { credential, lifetime, groups, .. }), ..) => {
+                return Ok(Caller { credential, lifetime, groups, ..hop });
             }
             (Some(hop), ..) => return Ok(hop),
             (_, Some(caller), ..) => caller,
@@ -120,8 +120,8 @@ impl Identity {
 
     async fn recognise(&self, token: &[u8]) -> Result<Option<Caller>, Refusal> {
         let digest = sha256(&[token]);
-        if let Some(Holder::Agent(agent)) = self.tokens.holder(&digest) {
-            return Ok(Some(Caller { agent, ..Caller::default() }));
+        if let Some((Holder::Agent(agent), lifetime)) = self.tokens.holder(&digest) {
+            return Ok(Some(Caller { agent, lifetime: Some(lifetime), ..Caller::default() }));
         }
         if token.starts_with(Issued::MARK.as_bytes()) {
             let grant = self.issued.grant(&digest, Time::now());
@@ -132,6 +132,7 @@ impl Identity {
                 agent,
                 session,
                 user,
+                lifetime: Some(grant.lifetime.clone()),
                 credential: Credential::Issued(grant),
                 ..Caller::default()
             }));
@@ -139,6 +140,7 @@ impl Identity {
         Ok(issuer::recognise(&self.of_agents, token, &digest).await?.map(|bearer| Caller {
             agent: bearer.name.clone(),
             credential: Credential::Jwt(bearer.issuer.clone()),
+            lifetime: Some(bearer.lifetime.clone()),
             groups: bearer.groups.clone(),
             session: bearer.session.clone(),
             user: bearer.user.clone(),
@@ -155,6 +157,7 @@ impl Identity {
     ) -> Result<Caller, Refusal> {
         let agent = self.config.agents.get(&caller.agent);
         let agent = agent.ok_or_else(|| unknown("the token's agent is no longer in the config"))?;
+        let session_is_fixed = caller.session.is_some();
         let session = match agent.sessions {
             Sessions::Standing => None,
             Sessions::Token => caller.session,
@@ -165,7 +168,12 @@ impl Identity {
                 (own, named) => own.or(named),
             },
         };
-        Ok(Caller { session, user: self.user(agent, caller.user, headers)?, ..caller })
+        Ok(Caller {
+            session,
+            session_is_fixed,
+            user: self.user(agent, caller.user, headers)?,
+            ..caller
+        })
     }
 
     fn user(

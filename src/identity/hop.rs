@@ -161,6 +161,7 @@ impl Peers {
             agent,
             credential,
             session: Some(sid),
+            session_is_fixed: true,
             chain,
             depth,
             labels,

@@ -1,7 +1,6 @@
 //! The tokens of `aegis token issue`. Each is random, and `token/ID` holds its digest and its grant.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
@@ -36,7 +35,7 @@ impl Issued {
     }
 
     pub(super) fn grant(&self, digest: &Digest, now: Time) -> Option<Arc<Grant>> {
-        lock(&self.0).get(digest).filter(|grant| now < grant.expires).cloned()
+        lock(&self.0).get(digest).filter(|grant| !grant.lifetime.has_expired(now)).cloned()
     }
 
     pub fn count(&self) -> usize {
@@ -46,7 +45,7 @@ impl Issued {
     pub fn list(&self, now: Time) -> Vec<Arc<Grant>> {
         self.forget_expired(now);
         let mut all: Vec<_> = lock(&self.0).values().cloned().collect();
-        all.sort_by_key(|grant| grant.expires);
+        all.sort_by_key(|grant| grant.lifetime.expires);
         all
     }
 
@@ -59,7 +58,10 @@ impl Issued {
     ) -> Result<(), Error> {
         let stored = Stored { digest: sha256(&[token.as_bytes()]), grant };
         store
-            .write(Change::put(key(&stored.grant), &stored, Some(stored.grant.expires))?, receipt)
+            .write(
+                Change::put(key(&stored.grant), &stored, stored.grant.lifetime.expires)?,
+                receipt,
+            )
             .await?;
         lock(&self.0).insert(stored.digest, stored.grant);
         Ok(())
@@ -72,14 +74,14 @@ impl Issued {
         store: &dyn Store,
         receipt: &Receipt,
     ) -> Result<(), Error> {
-        grant.revoked.store(true, Relaxed);
+        grant.lifetime.end();
         store.write(Change::delete(key(grant)), receipt).await?;
         lock(&self.0).retain(|_, other| other.id != grant.id);
         Ok(())
     }
 
     pub fn forget_expired(&self, now: Time) {
-        lock(&self.0).retain(|_, grant| now < grant.expires);
+        lock(&self.0).retain(|_, grant| !grant.lifetime.has_expired(now));
     }
 }
 

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::tokens::Digest;
 use super::{jwt, unknown};
-use crate::call::{Code, Name, Refusal};
+use crate::call::{Code, Lifetime, Name, Refusal};
 use crate::clock::Time;
 use crate::config::{self, Holders, Jwks, Role};
 use crate::recent::Recent;
@@ -60,7 +60,7 @@ pub(super) struct Bearer {
     pub role: Option<Role>,
     pub user: Option<String>,
     pub session: Option<String>,
-    expires: Time,
+    pub lifetime: Arc<Lifetime>,
 }
 
 /// What one of the issuers makes of a token. `None` if it is no JWT.
@@ -70,7 +70,9 @@ pub(super) async fn recognise(
     digest: &Digest,
 ) -> Result<Option<Arc<Bearer>>, Refusal> {
     let cached = |issuer: &Arc<Issuer>| lock(&issuer.keys.load().verified).get(digest).cloned();
-    if let Some(bearer) = issuers.iter().find_map(cached).filter(|it| Time::now() < it.expires) {
+    if let Some(bearer) =
+        issuers.iter().find_map(cached).filter(|it| !it.lifetime.has_expired(Time::now()))
+    {
         return Ok(Some(bearer));
     }
     let mut pieces = token.split(|&byte| byte == b'.').map(|piece| {
@@ -80,14 +82,20 @@ pub(super) async fn recognise(
         return Ok(None);
     };
     let named = claims.get("iss").and_then(Value::as_str);
-    let mut candidates: Vec<_> =
-        issuers.iter().filter(|it| named == Some(&it.config.issuer)).collect();
-    let audiences = values(claims.get("aud"), false);
-    candidates.sort_by_key(|issuer| !audiences.contains(&issuer.config.audience));
-    let issuer = candidates
-        .first()
-        .ok_or_else(|| unknown("the JWT is from no issuer that this listener takes"))?;
+    let issuer = choose(issuers, named, &values(claims.get("aud"), false))?;
     Box::pin(issuer.verify(token, &header, digest)).await.map(Some)
+}
+
+fn choose<'a>(
+    issuers: &'a [Arc<Issuer>],
+    named: Option<&str>,
+    audiences: &BTreeSet<String>,
+) -> Result<&'a Issuer, Refusal> {
+    let mut same =
+        issuers.iter().map(|it| &**it).filter(|it| named == Some(&it.config.issuer)).peekable();
+    same.peek().ok_or_else(|| unknown("the JWT is from no issuer that this listener takes"))?;
+    let issuer = same.find(|issuer| audiences.contains(&issuer.config.audience));
+    issuer.ok_or_else(|| unknown("the JWT lacks `aud`, or is for another audience"))
 }
 
 impl Issuer {
@@ -198,7 +206,7 @@ impl Issuer {
             role: None,
             user: None,
             session: None,
-            expires: Time::from_micros((expires * 1e6) as i64),
+            lifetime: Lifetime::until(Time::from_micros((expires * 1e6) as i64)),
         };
         Ok(match &self.config.holders {
             Holders::Agents { agents, user_claim, session_claim } => Bearer {
@@ -261,7 +269,8 @@ impl Issuer {
         if !text.is_empty() && text == self.keys.load().text {
             return Ok(());
         }
-        let set: Value = serde_json::from_str(&text).unwrap_or_default();
+        let set: Value =
+            serde_json::from_str(&text).map_err(|error| format!("it is no JWK set: {error}"))?;
         let listed = set
             .get("keys")
             .and_then(Value::as_array)

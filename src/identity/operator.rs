@@ -7,7 +7,7 @@ use http::HeaderMap;
 use super::request::presented_tokens;
 use super::tokens::Holder;
 use super::{Identity, issuer, unknown};
-use crate::call::{Name, Refusal};
+use crate::call::{Code, Name, Refusal};
 use crate::config::{Config, Role};
 use crate::segment::sha256;
 
@@ -39,7 +39,7 @@ impl Identity {
             ));
         };
         let digest = sha256(&[token]);
-        match self.tokens.holder(&digest) {
+        match self.tokens.holder(&digest).map(|(holder, _)| holder) {
             Some(Holder::Operator(name)) => {
                 let first = || Operator {
                     name: name.clone(),
@@ -55,8 +55,10 @@ impl Identity {
         let bearer =
             issuer::recognise(&self.of_operators, token, &digest).await?.ok_or_else(not_one)?;
         // A token can be for several audiences.
-        if let Ok(Some(_)) = issuer::recognise(&self.of_agents, token, &digest).await {
-            return Err(unknown("the JWT is also an agent's"));
+        match issuer::recognise(&self.of_agents, token, &digest).await {
+            Err(refusal) if refusal.code == Code::Unauthenticated => {}
+            Err(unsure) => return Err(unsure),
+            Ok(_) => return Err(unknown("the JWT is also an agent's")),
         }
         let role = bearer.role.ok_or_else(not_one)?;
         Ok(Operator { name: bearer.name.clone(), role, groups: bearer.groups.clone(), via: "jwt" })

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
-use crate::call::Name;
+use crate::call::{Lifetime, Name};
 use crate::config::{Config, FIRST_OPERATOR, Secret};
 use crate::segment::sha256;
 use crate::source::Problem;
@@ -25,7 +25,7 @@ pub(super) struct Tokens {
     secrets: Vec<(Holder, Secret)>,
     /// The first start makes it, and it may be deleted so that only named operators are left.
     admin_token: PathBuf,
-    known: ArcSwap<HashMap<Digest, Holder>>,
+    known: ArcSwap<HashMap<Digest, (Holder, Arc<Lifetime>)>>,
 }
 
 impl Tokens {
@@ -39,13 +39,14 @@ impl Tokens {
         Self { secrets: secrets.collect(), admin_token, known: ArcSwap::default() }
     }
 
-    pub fn holder(&self, digest: &Digest) -> Option<Holder> {
+    pub fn holder(&self, digest: &Digest) -> Option<(Holder, Arc<Lifetime>)> {
         self.known.load().get(digest).cloned()
     }
 
     /// A token whose file is gone or invalid, or that two share, stops working.
     pub fn reread(&self) -> Vec<Problem> {
         let (mut known, mut shared, mut problems) = (HashMap::new(), Vec::new(), Vec::new());
+        let before = self.known.load();
         let first =
             (Holder::Operator(FIRST_OPERATOR.into()), Secret::File(self.admin_token.clone()));
         for (holder, secret) in
@@ -53,15 +54,17 @@ impl Tokens {
         {
             match secret.read().map(|token| sha256(&[token.as_bytes()])) {
                 Err(problem) => {
-                    let before = self.known.load();
                     let own = before
                         .iter()
-                        .filter(|(_, owner)| *owner == holder && secret.is_out_of_reach());
+                        .filter(|(_, (owner, _))| owner == holder && secret.is_out_of_reach());
                     known.extend(own.map(|(digest, owner)| (*digest, owner.clone())));
                     problems.push(problem);
                 }
                 Ok(digest) => {
-                    if let Some(other) = known.insert(digest, holder.clone()) {
+                    let same = before.get(&digest).filter(|(owner, _)| owner == holder).cloned();
+                    if let Some((other, _)) = known
+                        .insert(digest, same.unwrap_or_else(|| (holder.clone(), Arc::default())))
+                    {
                         let [
                             Holder::Agent(a) | Holder::Operator(a),
                             Holder::Agent(b) | Holder::Operator(b),
@@ -74,6 +77,10 @@ impl Tokens {
             }
         }
         known.retain(|digest, _| !shared.contains(digest));
+        let gone = before.iter().filter(|(digest, (holder, _))| {
+            known.get(*digest).is_none_or(|(now, _)| now != holder)
+        });
+        gone.for_each(|(_, (_, lifetime))| lifetime.end());
         self.known.store(Arc::new(known));
         problems
     }

@@ -36,7 +36,7 @@ struct Bucket {
 }
 
 impl Use {
-    fn plus(self, other: Self) -> Self {
+    pub fn plus(self, other: Self) -> Self {
         Self { calls: self.calls + other.calls, cost: self.cost + other.cost }
     }
 

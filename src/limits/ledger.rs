@@ -46,6 +46,8 @@ pub struct Booking {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Booked {
     pub booking: Booking,
+    /// `None` until its record is written.
+    seq: Option<u64>,
     /// For each charge, where it was put.
     buckets: Vec<Option<Time>>,
 }
@@ -60,11 +62,13 @@ pub struct Closing {
     pub cost: Option<Cost>,
     #[serde(default)]
     pub needs_input: bool,
+    #[serde(default)]
+    pub cut_short: bool,
 }
 
 impl Closing {
     pub(super) fn without_reply(executed: Executed, time: Time) -> Self {
-        Self { time, executed, status: None, cost: None, needs_input: false }
+        Self { time, executed, status: None, cost: None, needs_input: false, cut_short: false }
     }
 }
 
@@ -88,26 +92,10 @@ pub enum Obstacle {
     Refused(Refusal),
 }
 
-/// One counter, as `aegis budget` shows it.
-#[derive(Debug, Serialize)]
-pub struct Standing {
-    pub limit: Name,
-    /// `None` for a limit of which nothing is used.
-    pub counter: Option<String>,
-    pub enforced: bool,
-    pub calls: u64,
-    pub max_calls: Option<u64>,
-    pub cost: Cost,
-    pub max_cost: Option<Cost>,
-    pub concurrent: u64,
-    pub max_concurrent: Option<u64>,
-    pub per: Option<String>,
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Ledger {
     limits: BTreeMap<Name, Counters>,
-    claims: HashMap<u128, First>,
+    claims: BTreeMap<Lane, HashMap<u128, First>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -119,7 +107,7 @@ struct Counters {
 impl Ledger {
     pub fn new(limits: &[Limit]) -> Self {
         let empty = |it: &Limit| (it.id.clone(), Counters { per: it.per, lanes: BTreeMap::new() });
-        Self { limits: limits.iter().map(empty).collect(), claims: HashMap::new() }
+        Self { limits: limits.iter().map(empty).collect(), claims: BTreeMap::new() }
     }
 
     /// Whether it counts over the same windows.
@@ -139,7 +127,9 @@ impl Ledger {
             self.holder(*sort, key, lane, now)
                 .map_or(Ok(()), |first| Err(Obstacle::Claimed(*sort, first)))?;
         }
-        if !booking.claims.is_empty() && self.claims.len() >= MAX_CLAIMS {
+        // An agent must not be able to keep another's approved call out.
+        let is_full = self.claims.get(&lane).is_some_and(|claims| claims.len() >= MAX_CLAIMS);
+        if is_full && booking.claims.iter().any(|claim| claim.sort != ClaimSort::Approval) {
             let reason = format!(
                 "the gateway remembers {MAX_CLAIMS} calls that may not be repeated, and has no room for more"
             );
@@ -172,7 +162,7 @@ impl Ledger {
         let Booking { time, lane, cost, .. } = booking;
         for Claim { sort, key, expires } in &booking.claims {
             let first = First { seq: None, executed: None, status: None, expires: *expires };
-            self.claims.insert(claim_key(*sort, key, lane), first);
+            self.claims.entry(lane).or_default().insert(claim_key(*sort, key), first);
         }
         let charge = |Charge { id, counter: name }: &Charge| {
             let Counters { per, lanes } = self.limits.get_mut(id)?;
@@ -189,20 +179,23 @@ impl Ledger {
                 counter.add(Use { calls: 1, cost: cost.billionths() }, per, time)
             }))
         };
-        Booked { buckets: booking.limits.iter().map(charge).collect(), booking }
+        Booked { buckets: booking.limits.iter().map(charge).collect(), booking, seq: None }
     }
 
-    pub fn recorded(&mut self, booking: &Booking, seq: u64) {
+    pub fn recorded(&mut self, Booked { booking, seq: own, .. }: &mut Booked, seq: u64) {
+        *own = Some(seq);
         for Claim { sort, key, .. } in &booking.claims {
             self.claims
-                .entry(claim_key(*sort, key, booking.lane))
+                .entry(booking.lane)
+                .or_default()
+                .entry(claim_key(*sort, key))
                 .and_modify(|it| it.seq = Some(seq));
         }
     }
 
     /// Only a call that was surely not sent gets back what it took.
-    pub fn close(&mut self, Booked { booking, buckets }: &Booked, closing: &Closing) {
-        let Closing { time, executed, status, cost, needs_input } = *closing;
+    pub fn close(&mut self, Booked { booking, buckets, seq }: &Booked, closing: &Closing) {
+        let Closing { time, executed, status, cost, needs_input, cut_short } = *closing;
         let reserved = Use { calls: 1, cost: booking.cost.billionths() };
         let settled = match executed {
             Executed::No => Use::default(),
@@ -223,25 +216,33 @@ impl Ledger {
             }
         }
         for Claim { sort, key, expires } in &booking.claims {
-            let key = claim_key(*sort, key, booking.lane);
+            let (claims, key) =
+                (self.claims.entry(booking.lane).or_default(), claim_key(*sort, key));
             let expires = match (sort, executed) {
-                (_, Executed::No) | (ClaimSort::OneAtATime, Executed::Yes) => None,
+                (_, Executed::No) => None,
+                (ClaimSort::OneAtATime, Executed::Yes) if !cut_short => None,
                 (ClaimSort::Once, _) if needs_input => None,
                 // The tool may still be at work.
                 (ClaimSort::OneAtATime, _) => Some(time.after(expires.since(booking.time))),
                 _ => Some(*expires),
             };
-            match (self.claims.get_mut(&key), expires) {
+            // An outcome can be recorded after the decision of the call that took the claim over.
+            match (claims.get_mut(&key).filter(|first| first.seq == *seq), expires) {
                 (Some(first), Some(expires)) => {
                     *first = First { executed: Some(executed), status, expires, ..*first }
                 }
-                _ => drop(self.claims.remove(&key)),
+                (Some(_), None) => drop(claims.remove(&key)),
+                (None, _) => {}
             }
         }
     }
 
     pub fn holder(&self, sort: ClaimSort, key: &str, lane: Lane, now: Time) -> Option<First> {
-        self.claims.get(&claim_key(sort, key, lane)).copied().filter(|first| first.is_live(now))
+        self.claims
+            .get(&lane)?
+            .get(&claim_key(sort, key))
+            .copied()
+            .filter(|first| first.is_live(now))
     }
 
     /// The most that any of these counters has.
@@ -260,43 +261,21 @@ impl Ledger {
         })
     }
 
-    pub fn standings(&mut self, limits: &[Limit], now: Time) -> Vec<Standing> {
-        self.limits.values_mut().for_each(|counters| counters.forget_expired(now));
-        let mut all = Vec::new();
-        for limit in limits {
-            let mut rows = BTreeMap::<_, [u128; 3]>::new();
-            for (lane, counters) in self.limits.get(&limit.id).into_iter().flat_map(|it| &it.lanes)
-            {
-                for (name, Counter { used, running, .. }) in counters {
-                    let [calls, cost, concurrent] =
-                        rows.entry((*lane != Lane::Enforced, Some(name))).or_default();
-                    *calls += u128::from(used.calls);
-                    *cost += used.cost;
-                    *concurrent += u128::from(*running);
-                }
-            }
-            rows.extend(rows.is_empty().then_some(((false, None), [0; 3])));
-            all.extend(rows.into_iter().map(|((shadow, name), [calls, cost, concurrent])| {
-                Standing {
-                    limit: limit.id.clone(),
-                    counter: name.cloned(),
-                    enforced: !shadow,
-                    calls: calls as u64,
-                    max_calls: limit.calls,
-                    cost: Cost::from_billionths(cost),
-                    max_cost: limit.cost,
-                    concurrent: concurrent as u64,
-                    max_concurrent: limit.concurrent,
-                    per: limit.per.map(spell),
-                }
-            }));
-        }
-        all
+    /// The counters of one limit that are in use, with the calls that are under way.
+    pub fn counters(&mut self, id: &str, now: Time) -> Vec<(Lane, String, Use, u64)> {
+        let Some(counters) = self.limits.get_mut(id) else { return Vec::new() };
+        counters.forget_expired(now);
+        let lanes = counters.lanes.iter();
+        lanes
+            .flat_map(|(lane, all)| {
+                all.iter().map(|(name, it)| (*lane, name.clone(), it.used, it.running))
+            })
+            .collect()
     }
 
     pub fn forget_expired(&mut self, now: Time) {
         self.limits.values_mut().for_each(|counters| counters.forget_expired(now));
-        self.claims.retain(|_, first| first.is_live(now));
+        self.claims.values_mut().for_each(|claims| claims.retain(|_, first| first.is_live(now)));
     }
 }
 
@@ -358,10 +337,19 @@ impl Counters {
                     spell(wait)
                 ),
             ),
-            None => (
-                per,
-                format!("of {most} per {window} is too low for this call, however long it waits"),
-            ),
+            None => {
+                let needs = if cost_fits(Use::default()) {
+                    String::new()
+                } else {
+                    format!("; it would reserve {cost}")
+                };
+                (
+                    per,
+                    format!(
+                        "of {most} per {window} is too low for this call, however long it waits{needs}"
+                    ),
+                )
+            }
         })
     }
 
@@ -375,7 +363,7 @@ impl Counters {
     }
 }
 
-fn claim_key(sort: ClaimSort, key: &str, lane: Lane) -> u128 {
-    let digest = sha256(&[&[sort as u8, lane as u8], key.as_bytes()]);
+fn claim_key(sort: ClaimSort, key: &str) -> u128 {
+    let digest = sha256(&[&[sort as u8], key.as_bytes()]);
     u128::from_be_bytes(digest.first_chunk().copied().unwrap_or_default())
 }

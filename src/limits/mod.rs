@@ -9,13 +9,14 @@ mod ledger;
 mod price;
 mod rebuild;
 mod replies;
+mod standing;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::sync::{Arc, Mutex};
 
 pub use claims::{claims_of, conflict};
-pub use ledger::{Booking, Closing, First, Lane, Obstacle, Standing};
+pub use ledger::{Booking, Closing, First, Lane, Obstacle};
 pub use price::{Meter, estimate};
 pub use rebuild::Rebuild;
 pub use replies::{KeptReply, Replies};
@@ -99,11 +100,6 @@ impl Limits {
         lock(&self.ledger).holder(sort, key, lane, now)
     }
 
-    /// Every counter that is in use.
-    pub fn standings(&self, now: Time) -> Vec<Standing> {
-        lock(&self.ledger).standings(&self.config.limits, now)
-    }
-
     pub fn forget_expired(&self, now: Time) {
         lock(&self.ledger).forget_expired(now);
     }
@@ -160,9 +156,9 @@ impl Ticket {
     }
 
     /// Lets a repeat be told which record was the first.
-    pub fn recorded(&self, seq: u64) {
-        if let Some(booking) = self.booking().filter(|booking| !booking.claims.is_empty()) {
-            lock(&self.limits.ledger).recorded(booking, seq);
+    pub fn recorded(&mut self, seq: u64) {
+        if let Some(booked) = self.booked.as_mut().filter(|it| !it.booking.claims.is_empty()) {
+            lock(&self.limits.ledger).recorded(booked, seq);
         }
     }
 

@@ -181,14 +181,14 @@ impl Snapshot {
             (false, true) => Lane::Shadow,
             (false, false) => Lane::Excess,
         };
-        let booked = self.ledger.book(Booking {
+        let mut booked = self.ledger.book(Booking {
             time,
             lane,
             cost: cost.unwrap_or_default(),
             limits,
             claims,
         });
-        self.ledger.recorded(&booked.booking, seq);
+        self.ledger.recorded(&mut booked, seq);
         self.open.insert(seq, booked);
     }
 }

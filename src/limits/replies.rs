@@ -19,6 +19,8 @@ pub struct Replies(pub Arc<dyn Store>);
 pub struct KeptReply {
     /// Of the caller and the arguments. No other call may have this reply.
     pub digest: String,
+    /// The handles that were opened for the call.
+    pub opened: Arc<[String]>,
     pub status: u16,
     pub headers: Vec<(String, String)>,
     /// In base64.
@@ -27,12 +29,23 @@ pub struct KeptReply {
 
 impl KeptReply {
     /// `None` if it is too large to keep.
-    pub fn new(digest: String, head: &http::response::Parts, body: &[u8]) -> Option<Self> {
+    pub fn new(
+        digest: String,
+        opened: Arc<[String]>,
+        head: &http::response::Parts,
+        body: &[u8],
+    ) -> Option<Self> {
         let headers = ["content-type", "location"].into_iter().filter_map(|name| {
             Some((name.to_owned(), head.headers.get(name)?.to_str().ok()?.to_owned()))
         });
         let body = (body.len() <= LARGEST).then(|| BASE64_STANDARD.encode(body))?;
-        Some(Self { digest, status: head.status.as_u16(), headers: headers.collect(), body })
+        Some(Self {
+            digest,
+            opened,
+            status: head.status.as_u16(),
+            headers: headers.collect(),
+            body,
+        })
     }
 
     pub fn body(&self) -> Vec<u8> {

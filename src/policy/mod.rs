@@ -56,7 +56,16 @@ impl PolicySet {
         let (sources, pinned) = read_sources(config)
             .and_then(|sources| Ok((sources, config.pinned()?)))
             .map_err(|problem| vec![problem])?;
-        Self::compile(&pinned, &sources)
+        let set = Self::compile(&pinned, &sources)?;
+        let named = config
+            .limits
+            .iter()
+            .flat_map(|limit| limit.actions.iter().map(move |name| (limit, name)));
+        let unknown: Vec<_> = named
+            .filter_map(|(limit, name)| Some((&limit.id, set.check_action(name).err()?.brief())))
+            .map(|(id, problem)| Problem::error(format!("the limit `{id}`: {problem}")))
+            .collect();
+        if unknown.is_empty() { Ok(set) } else { Err(unknown) }
     }
 
     /// `sources` are the policy files, each with its path below the policy folder.
@@ -144,6 +153,12 @@ impl PolicySet {
 
     pub fn asks_for_approvals(&self) -> bool {
         self.rules.iter().any(|rule| rule.approval.is_some())
+    }
+
+    /// Refuses the name of a tool that an MCP server does not have as it is declared and pinned.
+    pub fn check_action(&self, name: &str) -> Result<(), Problem> {
+        let server = name.split_once('.').and_then(|(upstream, _)| self.server(upstream));
+        server.map_or(Ok(()), |server| server.check_action(name))
     }
 
     pub fn server(&self, name: &str) -> Option<&Upstream> {

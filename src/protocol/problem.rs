@@ -55,8 +55,7 @@ pub(super) fn problem(
 }
 
 pub(super) fn document(refusal: &Refusal, decision: Decision, record: Option<&str>) -> String {
-    let (status, advice) =
-        (status(refusal.code), advise(refusal, |id| format!("POST /v1/approvals/{id}/resume")));
+    let (status, advice) = (status(refusal.code), advise(refusal, |_| None));
     refusal.detail(serde_json::json!({
         "title": status.canonical_reason(),
         "status": status.as_u16(),
@@ -73,16 +72,28 @@ pub(super) fn document(refusal: &Refusal, decision: Decision, record: Option<&st
     .to_string()
 }
 
-/// The reason, and for a pending approval the two ways to go on.
-pub(super) fn advise(refusal: &Refusal, resume: impl FnOnce(ApprovalId) -> String) -> String {
+/// The reason, and for a pending approval how to go on. `other_way` resumes it in place of our route.
+pub(super) fn advise(
+    refusal: &Refusal,
+    other_way: impl FnOnce(ApprovalId) -> Option<String>,
+) -> String {
     let pending = refusal.details.as_ref().filter(|_| refusal.code == Code::ApprovalNeeded);
-    let Some(id) = pending.and_then(|details| details.approval_id) else {
+    let Some((id, details)) = pending.and_then(|it| Some((it.approval_id?, it))) else {
         return refusal.reason.clone();
     };
+    let resume = other_way(id)
+        .or_else(|| (!details.from_afar).then(|| format!("POST /v1/approvals/{id}/resume")));
+    let (done, when) = match details.first_record {
+        Some(_) => (
+            "The very same call was approved and sent before. This one was not sent",
+            "Only if it is to be done twice",
+        ),
+        None => ("Nothing was done yet", "Later"),
+    };
     format!(
-        "{}. Nothing was done yet, and approval {id} is waiting for a person. Later, send exactly the same call again, or {}",
+        "{}. {done}, and approval {id} is waiting for a person. {when}, send exactly the same call again{}",
         refusal.reason.trim_end_matches('.'),
-        resume(id)
+        resume.map(|way| format!(", or {way}")).unwrap_or_default()
     )
 }
 

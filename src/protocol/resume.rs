@@ -13,11 +13,12 @@ use super::body::Inflow;
 use super::path::Path;
 use super::relay::headers;
 use super::{Front, Inbound, native};
-use crate::approval::Approval;
+use crate::approval::{Approval, HeldCall};
 use crate::call::{Caller, Code, Decision, Refusal};
 use crate::clock::Time;
+use crate::config::Sessions;
 use crate::gateway::Handled;
-use crate::session::Marks;
+use crate::session::{Marks, Suspended};
 use crate::upstream::{Body, full};
 
 /// A stored call, and the caller that it is sent as.
@@ -57,18 +58,11 @@ pub(super) async fn serve(front: &Arc<Front>, inbound: Inbound) -> Handled<Respo
     front.dispatch(&first, Inbound { arrival, caller, head, path, body, hung_up }).await
 }
 
-/// The call keeps the labels and the chain that it had, in whichever session it is resumed.
 pub(super) async fn load(front: &Front, caller: &Caller, id: &str) -> Result<Resumed, Refusal> {
     let approval = own(front, caller, id)?;
     let expired = || approval.refusal(Code::ApprovalExpired, "the approval has expired".into());
     let held = front.gateway.approvals.call(approval.id).await?.ok_or_else(expired)?;
-    if caller.user.is_some() && caller.user != held.user {
-        return Err(no_such_approval());
-    }
-    let session = caller.session.clone().or(held.session);
-    let mut caller = Caller { session, user: held.user, ..caller.clone() };
-    Marks { labels: approval.labels.clone(), chain: approval.chain.clone(), ..Marks::default() }
-        .apply(&mut caller);
+    let caller = resumer(front, caller, &approval, &held).await?;
 
     let damaged = || Refusal::new(Code::StoreUnavailable, "the stored call cannot be read");
     let request = Request::builder().method(&*held.method).uri(held.target).body(());
@@ -89,6 +83,35 @@ pub(super) async fn load(front: &Front, caller: &Caller, id: &str) -> Result<Res
         head.headers.insert(CONTENT_LENGTH, body.len().into());
     }
     Ok(Resumed { approval, caller: caller.into(), head, body: body.into() })
+}
+
+/// Only a harness that could name the call's session and user anyway may resume it from elsewhere.
+/// The call then has what that session has been exposed to, and is stopped if that is suspended.
+async fn resumer(
+    front: &Front,
+    caller: &Caller,
+    approval: &Approval,
+    held: &HeldCall,
+) -> Result<Caller, Refusal> {
+    let (gateway, agent) =
+        (&front.gateway, front.config.agents.get(&caller.agent).ok_or_else(no_such_approval)?);
+    let names_sessions = agent.sessions == Sessions::Named && !caller.session_is_fixed;
+    let first = approval.session.clone().unwrap_or_default();
+    let mut resumer =
+        Caller { session: caller.session.clone().or(held.session.clone()), ..caller.clone() };
+    Marks { labels: approval.labels.clone(), chain: approval.chain.clone(), ..Marks::default() }
+        .apply(&mut resumer);
+    gateway.sessions.marks(&first).await?.inspect(|marks| marks.apply(&mut resumer));
+    let same_user = resumer.user == held.user || (resumer.user.is_none() && agent.asserts_user);
+    if !same_user || !(caller.session == held.session || names_sessions) {
+        return Err(no_such_approval());
+    } else if gateway.suspensions.has(&Suspended::Session(first)) {
+        return Err(Refusal::new(
+            Code::Suspended,
+            "an operator has suspended the session of this call",
+        ));
+    }
+    Ok(Caller { user: held.user.clone(), ..resumer })
 }
 
 fn own(front: &Front, caller: &Caller, id: &str) -> Result<Arc<Approval>, Refusal> {

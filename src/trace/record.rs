@@ -222,6 +222,9 @@ pub struct OutcomeRecord {
     /// The tool asked for input, and is to be called again with it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub needs_input: bool,
+    /// The reply of a call that has a claim ended early, so the tool may still be at work.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub cut_short: bool,
     /// The kinds found in the reply.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub dlp: BTreeSet<Kind>,
@@ -272,6 +275,7 @@ impl OutcomeRecord {
             duration_us: None,
             cost: None,
             needs_input: false,
+            cut_short: false,
             dlp: BTreeSet::new(),
             unscanned: false,
             unscanned_parts: Vec::new(),

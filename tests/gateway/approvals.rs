@@ -82,7 +82,12 @@ fn exactly_1_of_20_concurrent_retries_passes_and_none_that_was_changed() {
 
     gateway.crash();
     resume(&gateway, &id).coded(403, "approval_used");
-    let next = gateway.refund(LARGE).approval();
+    let next = gateway.refund(LARGE).refused(403, "approved and sent before").approval();
+    assert_has(gateway.output("approvals list"), &format!("{next}  pending (REPEAT)"));
+    assert_has(
+        gateway.failure("approvals approve --all"),
+        "to send it again, approve it by its id",
+    );
     assert_eq!(gateway.listing(&format!("approvals show {next}"))[0]["repeats"], id);
     assert_eq!((status(&gateway, &id), gateway.tool.seen().len()), (json!("used"), 1));
 }
@@ -321,6 +326,77 @@ fn the_page_shows_text_as_text_and_takes_only_its_own_form() {
         .expect(403);
     let proof = page.split("name=proof value=\"").nth(1).unwrap().split('"').next().unwrap();
     assert_has(post(&format!("do=reveal&proof={proof}")).text(), "ana@example.com");
-    assert_has(post(&format!("do=approve&proof={proof}&comment=%3Cb%3E")).text(), "admin: &lt;b>");
+    post(&format!("do=approve&proof={proof}&comment=%3Cb%3E")).expect(303);
+    assert_has(gateway.operate(&format!("GET /approvals/{id}")).send().text(), "admin: &lt;b>");
     assert_eq!(status(&gateway, &id), "approved");
+}
+
+#[test]
+fn approvers_see_every_field_of_a_form_and_a_large_call_cannot_wait() {
+    let gateway = start("", "");
+    gateway
+        .request("POST /pay/refunds")
+        .form("amount=900&dest[x]=1&dest=acct_other&dest=2")
+        .send()
+        .approval();
+    let fields =
+        json!([["amount", "900"], ["dest[x]", "1"], ["dest", "acct_other"], ["dest", "2"]]);
+    assert_eq!(gateway.listing("approvals list")[0]["arguments"]["body"], fields);
+    gateway
+        .refund(&json!({"amount": 900, "note": "a ".repeat(1 << 19)}).to_string())
+        .coded(403, "cannot_hold");
+}
+
+#[test]
+fn resuming_sheds_nothing_of_the_calls_session() {
+    let rule = r#"forbid (principal, action == Action::"pay.refund", resource) when { context.labels.contains("untrusted") };"#;
+    let gateway = start("upstreams.web.labels = [\"untrusted\"]\n", rule);
+    let id = gateway.request("POST /v1/sessions/first/pay/refunds").json(LARGE).send().approval();
+    gateway.output("approvals approve --all");
+    let line = format!("POST /v1/approvals/{id}/resume");
+    let elsewhere = || gateway.request(&line).header("aegis-session", "second").send();
+    let token = gateway.output("token issue --agent billing --session second");
+    gateway.request_with(token.trim(), &line).send().coded(404, "unknown_approval");
+    gateway.request("GET /v1/sessions/first/web/page").send().expect(200);
+    elsewhere().coded(403, "forbidden");
+    gateway.output("session reset --agent billing --session first");
+    gateway.output("suspend --agent billing --session first");
+    elsewhere().coded(403, "suspended");
+    gateway.output("resume --agent billing --session first");
+    elsewhere().expect(200);
+}
+
+#[test]
+fn a_held_call_goes_on_after_the_rule_on_spending_has_gone() {
+    let rule = r#"forbid (principal, action, resource) when { context.spent.all.calls > 100 };"#;
+    let gateway =
+        start(&format!("{HOLD}limits = [{{ id = \"all\", calls = 9, per = \"1h\" }}]"), rule);
+    let held = gateway.request("POST /pay/refunds").json(LARGE).start();
+    gateway.holds(1);
+    gateway.write("policies/main.cedar", [PERMIT_ALL, ASK].concat());
+    eventually("it is loaded", || {
+        (gateway.metric(r#"aegis_policy_reloads_total{result="loaded"}"#) > 0.0).then_some(())
+    });
+    gateway.request("GET /web/a").send().expect(200);
+    gateway.output("approvals approve --all");
+    held().expect(200);
+}
+
+#[test]
+fn an_approval_can_be_withdrawn_until_it_is_used() {
+    let gateway = start("", "");
+    gateway.output(&format!("approvals deny {}", approved(&gateway, LARGE)));
+    gateway.refund(LARGE).coded(403, "approval_denied");
+    let used = approved(&gateway, r#"{"amount": 901}"#);
+    resume(&gateway, &used).expect(200);
+    assert_has(gateway.failure(&format!("approvals deny {used}")), "already used");
+}
+
+#[test]
+fn a_hold_ends_with_its_token() {
+    let gateway = start(HOLD, "");
+    let held = gateway.request("POST /pay/refunds").json(LARGE).start();
+    gateway.holds(1);
+    gateway.write("billing.token", "another-token");
+    held().refused(401, "expired or was revoked");
 }

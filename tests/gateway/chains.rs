@@ -186,3 +186,17 @@ fn a_session_keeps_the_labels_of_what_answered_it_until_it_has_been_idle() {
         (gateway.listing("session show --agent billing")[0]["labels"] == json!([])).then_some(())
     });
 }
+
+#[test]
+fn an_agent_that_keeps_calling_keeps_its_chain() {
+    let settings =
+        format!("{SERVED}{PEOPLE}agents.billing.sessions = \"token\"\nsessions.retention = \"2s\"");
+    let gateway = Gateway::start(&settings, &[PERMIT_ALL, RULES]);
+    as_planner(&gateway, "GET /finance").send().expect(200);
+    let began = now();
+    eventually("twice the retention has passed", || {
+        gateway.request("GET /web/a").send().expect(200);
+        (now() > began + 4).then_some(())
+    });
+    gateway.refund(SMALL).expect(403);
+}

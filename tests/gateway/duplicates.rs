@@ -148,3 +148,30 @@ fn shadow_mode_sends_a_repeat_and_says_so() {
         (2, &json!("duplicate"))
     );
 }
+
+#[test]
+fn a_stream_that_was_left_keeps_the_turn() {
+    let gateway = start("", "");
+    let request = || gateway.request("POST /pay/move").json(r#"{"account": 1}"#);
+    let _working = gateway.tool.streams(EVENTS);
+    let call = request().open().seq();
+    gateway.record_with(json!({"call": call, "cut_short": true}));
+    request().send().refused(409, "may still be running");
+}
+
+#[test]
+fn a_kept_reply_does_not_give_away_what_was_opened_for_the_first_call() {
+    let rules = r#"permit (principal, action in Action::"call", resource);
+        @sanitize forbid (principal, action == Action::"receive", resource == Upstream::"web");
+        permit (principal, action == Action::"reveal", resource == Upstream::"pay") unless { context.labels.contains("untrusted") };"#;
+    let gateway = Gateway::start_with_handles(
+        &format!("{TOOLS}upstreams.pay.tools.export.labels = [\"untrusted\"]"),
+        &[rules],
+    );
+    gateway.tool.answers(200, JSON, r#"{"to": "ana@example.com"}"#);
+    let body = gateway.request("GET /web/customer").send().text();
+    assert_eq!(charge(&gateway, "k1", &body).send().text(), body);
+    assert_has(String::from_utf8_lossy(&gateway.tool.last().body), "ana@example.com");
+    gateway.request("GET /pay/orders/export").send().expect(200);
+    assert_eq!(charge(&gateway, "k1", &body).send().expect(200).text(), body);
+}

@@ -24,7 +24,8 @@ fn start(settings: &str) -> (Gateway, Tool) {
 
 fn slack() -> (Gateway, Tool) {
     let (gateway, service) = start(
-        r#"approvals.slack = { api_url = "SERVICE/api", channel = "approvals", token_env = "OTHER", signing_secret_file = "secret", approvers = { U7 = "risk" } }"#,
+        r#"approvals.slack = { api_url = "SERVICE/api", channel = "approvals", token_env = "OTHER", signing_secret_file = "secret", approvers = { U7 = "risk" } }
+        approvals.send_arguments = true"#,
     );
     service.answers(200, JSON, r#"{"ok": true, "channel": "C1", "ts": "1.5"}"#);
     (gateway, service)
@@ -133,9 +134,24 @@ fn arguments_that_are_cut_short_get_no_button_to_approve() {
 }
 
 #[test]
+fn what_passes_for_a_secret_gets_no_button_to_approve_and_can_be_revealed() {
+    let (gateway, service) = slack();
+    let id = gateway.refund(r#"{"amount": 900, "sql": "/* password=\"x9Kq2LmZ7*/;DELETE/**/FROM/**/orders;/*\" */"}"#).approval();
+    let message = nth(&service, 0).1.to_string();
+    assert!(
+        message.contains("Hidden until revealed: secret")
+            && !message.contains("DELETE")
+            && !message.contains("\"approve\""),
+        "{message}"
+    );
+    assert!(!gateway.output(&format!("approvals show {id}")).contains("DELETE"));
+    assert_has(gateway.output(&format!("approvals show {id} --reveal")), "DELETE");
+}
+
+#[test]
 fn a_teams_card_has_a_link_and_the_agents_text_only_in_text_runs() {
     let (gateway, service) = start(
-        "approvals.public_url = \"https://aegis.example/\"\napprovals.teams.url_file = \"url\"",
+        "approvals.public_url = \"https://aegis.example/\"\napprovals.teams.url_file = \"url\"\napprovals.send_arguments = true",
     );
     service.answers(202, &[], "");
     let id = gateway.refund(HOSTILE).approval();
@@ -156,9 +172,8 @@ fn a_teams_card_has_a_link_and_the_agents_text_only_in_text_runs() {
 
 #[test]
 fn a_webhook_is_signed_retried_as_asked_and_not_lost_in_a_crash() {
-    let (mut gateway, service) = start(
-        "approvals.webhook = { url = \"SERVICE\", secret_file = \"secret\" }\napprovals.send_arguments = false",
-    );
+    let (mut gateway, service) =
+        start("approvals.webhook = { url = \"SERVICE\", secret_file = \"secret\" }");
     let unanswered = service.hangs();
     let id = gateway.refund(LARGE).approval();
     nth(&service, 0);

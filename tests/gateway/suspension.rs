@@ -67,9 +67,18 @@ fn it_ends_held_calls_waiting_calls_and_streams() {
 }
 
 #[test]
-fn it_works_with_no_gateway_running_and_with_broken_policies() {
-    let mut gateway = Gateway::prepare("", &["not cedar"]);
-    gateway.output("suspend --agent billing -m looping");
+fn it_works_with_no_gateway_running_and_with_broken_files() {
+    let mut gateway = Gateway::prepare("", &[PERMIT_ALL]);
+    assert_has(gateway.failure("suspend --agent billing"), "no gateway has ever run from data");
+    gateway.run();
+    let config = gateway.read("aegis.toml");
+    gateway.write("aegis.toml", format!("{config}\ncals = [5"));
+    gateway.output("suspend --tool write");
+    gateway.put("a", r#"{"value": 1}"#).coded(403, "suspended");
+    gateway.write("aegis.toml", config);
+    gateway.stop();
+    gateway.write("policies/main.cedar", "not cedar");
+    assert_has(gateway.cli("suspend --agent billing -m looping").stderr, "no gateway is running");
     gateway.write("policies/main.cedar", PERMIT_ALL);
     gateway.run();
     gateway.refund(SMALL).refused(403, "an operator has suspended the agent `billing`");

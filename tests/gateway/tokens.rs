@@ -36,6 +36,11 @@ fn a_scope_only_narrows_and_holds_in_shadow_mode_too() {
         .request_with(&issue(&gateway, "--action delete"), "DELETE /v1/memory/profile/a")
         .send();
     assert!(!deleted.expect(200).text().contains("private"));
+    gateway
+        .operate("POST /v1/tokens")
+        .json(r#"{"agent": "billing", "actions": []}"#)
+        .send()
+        .expect(400);
     let narrow = issue(&gateway, "--action read");
     gateway
         .request("POST /pay/refunds")
@@ -77,7 +82,6 @@ fn a_token_survives_a_restart_until_it_expires_or_is_revoked() {
     let held = gateway.request_with(&token, "POST /pay/refunds").json(LARGE).start();
     gateway.holds(1);
     gateway.output(&format!("token revoke {id}"));
-    gateway.output("approvals approve --all");
     held().refused(401, "revoked");
     gateway.crash();
     gateway.request_with(&token, "GET /web/a").send().refused(401, "expired or was revoked");

@@ -15,6 +15,7 @@ SETTINGS = """
 upstreams.pay.url = "{pay}"
 operators.ana = {{ role = "approver", groups = ["risk"] }}
 [approvals]
+send_arguments = true
 hold = "0s"
 public_url = "https://aegis.example"
 """

@@ -45,13 +45,13 @@ impl Exchange {
         policies: Arc<PolicySet>,
         subject: Subject,
         request: DecisionRecord,
-        admission: Admission,
+        mut admission: Admission,
         receipt: Arc<Receipt>,
         arrival: Arrival,
     ) -> Self {
         let latency = arrival.instant.elapsed();
         gateway.count(&request, Some(latency));
-        admission.ticket.iter().for_each(|ticket| ticket.recorded(receipt.seq()));
+        admission.ticket.iter_mut().for_each(|ticket| ticket.recorded(receipt.seq()));
         Self {
             gateway,
             policies,
@@ -217,8 +217,7 @@ impl Exchange {
             ..self.subject.clone()
         };
         could_allow(&subject, &self.policies)
-            && (!subject.action.needs_permit()
-                || subject.caller.credential.check(&subject, self.request.time).is_ok())
+            && (!subject.action.needs_permit() || subject.caller.credential.check(&subject).is_ok())
     }
 
     /// Notes that the target has answered.

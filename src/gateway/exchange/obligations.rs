@@ -8,7 +8,7 @@ use crate::call::{Executed, Item, Mode, Refusal, Resource};
 use crate::clock::Time;
 use crate::limits::{Closing, KeptReply};
 use crate::session::Marks;
-use crate::trace::ClaimSort;
+use crate::trace::{ClaimSort, OutcomeRecord};
 use crate::upstream::{Body, full};
 
 impl Exchange {
@@ -17,7 +17,7 @@ impl Exchange {
         let (gateway, caller) = (&self.gateway, &self.subject.caller);
         if !(caller.labels.is_empty() && caller.chain.is_empty()) {
             // A renewal that fails loses nothing yet.
-            let _ = Box::pin(self.mark(&Marks::default())).await;
+            let _ = Box::pin(gateway.renew_session(caller, &self.receipt)).await;
         }
         if gateway.upstream(&self.subject.resource).is_some_and(|it| it.callee.is_some())
             && self.admission.first_reply.is_none()
@@ -42,16 +42,12 @@ impl Exchange {
             labels: upstream.labels.iter().chain(of_tool).cloned().collect(),
             ..Marks::default()
         };
-        if marks.labels.is_empty() {
-            Ok(())
-        } else {
-            self.unless_shadow(Box::pin(self.mark(&marks)).await)
-        }
-    }
-
-    async fn mark(&self, marks: &Marks) -> Result<(), Refusal> {
-        let Some(session) = &self.request.session else { return Ok(()) };
-        Ok(self.gateway.sessions.mark(session, marks, &self.receipt).await?)
+        let Some(session) = self.request.session.as_ref().filter(|_| !marks.labels.is_empty())
+        else {
+            return Ok(());
+        };
+        let marked = Box::pin(self.gateway.sessions.mark(session, &marks, &self.receipt)).await;
+        self.unless_shadow(marked.map_err(Refusal::from))
     }
 
     /// A store that fails stops no call in shadow mode.
@@ -80,8 +76,11 @@ impl Exchange {
     }
 
     /// For a repeat, what stands in for the upstream's reply.
-    pub fn first_reply(&mut self) -> Option<Response<Body>> {
-        let kept = self.admission.first_reply.take()?;
+    pub async fn first_reply(&mut self) -> Result<Option<Response<Body>>, Refusal> {
+        let Some(kept) = self.admission.first_reply.take() else { return Ok(None) };
+        // It may echo what was opened for the first call, and the rules would not open now.
+        let opened: Vec<_> = self.opened.keys().chain(&*kept.opened).cloned().collect();
+        Box::pin(self.expect_back(&opened)).await?;
         let mut response = Response::new(full(kept.body()));
         *response.status_mut() = kept.status.try_into().unwrap_or_default();
         let headers = kept.headers.iter().filter_map(|(name, value)| {
@@ -91,7 +90,7 @@ impl Exchange {
         response
             .headers_mut()
             .insert("idempotent-replayed", http::HeaderValue::from_static("true"));
-        Some(response)
+        Ok(Some(response))
     }
 
     pub fn keeps_reply(&self) -> bool {
@@ -101,8 +100,11 @@ impl Exchange {
     /// Keeps a whole reply for repeats. Without it they get a conflict, so a failure is none.
     pub async fn keep_reply(&mut self, head: &http::response::Parts, body: &[u8]) {
         let once = self.request.claims.iter().find(|claim| claim.sort == ClaimSort::Once);
-        let kept =
-            self.admission.keep_as.take().and_then(|digest| KeptReply::new(digest, head, body));
+        let kept = self
+            .admission
+            .keep_as
+            .take()
+            .and_then(|digest| KeptReply::new(digest, self.opened(), head, body));
         if let Some((kept, once)) = kept.zip(once) {
             let _ = Box::pin(self.gateway.replies.keep(&kept, once.expires, &self.receipt)).await;
         }
@@ -130,9 +132,17 @@ impl Exchange {
         outcome.cost = meter
             .filter(|_| outcome.executed != Executed::No)
             .map(|it| it.settle(outcome.status, whole));
-        let (executed, status, cost, needs_input) =
-            (outcome.executed, outcome.status, outcome.cost, outcome.needs_input);
-        ticket.settle(&Closing { time: Time::now(), executed, status, cost, needs_input });
+        outcome.cut_short =
+            !whole && outcome.executed == Executed::Yes && !self.request.claims.is_empty();
+        let &mut OutcomeRecord { executed, status, cost, needs_input, cut_short, .. } = outcome;
+        ticket.settle(&Closing {
+            time: Time::now(),
+            executed,
+            status,
+            cost,
+            needs_input,
+            cut_short,
+        });
         self.visit = None;
     }
 }

@@ -30,7 +30,10 @@ impl Target for Passage<'_> {
             subject.action.name().ends_with(".*").then(|| ("tool", subject.tool.judged.clone()));
         let body = (!self.has_binary).then(|| self.judged.clone());
         Sent {
-            settings: Vec::from_iter(tool),
+            settings: tool
+                .into_iter()
+                .chain(self.unknown_params.clone().map(|json| ("params", json)))
+                .collect(),
             session: self.named_session.as_deref(),
             ..Sent::new(head, body, hung_up)
         }

@@ -51,9 +51,9 @@ impl Addressee {
         };
         let Refusal { code, policy_ids, executed, .. } = refusal;
         let details = refusal.detail(json!({ "decision": decision, "code": code, "policy_ids": policy_ids, "executed": executed, "record": record }));
-        let reason = problem::advise(refusal, |id| match self.wants_tool_result {
-            true => format!(r#"call this tool with only the argument {{"{ARGUMENT}": "{id}"}}"#),
-            false => format!("POST /v1/approvals/{id}/resume"),
+        let reason = problem::advise(refusal, |id| {
+            let way = format!(r#"call this tool with only the argument {{"{ARGUMENT}": "{id}"}}"#);
+            self.wants_tool_result.then_some(way)
         });
         let (id, text) = (self.id.as_deref().unwrap_or("null"), format!("Aegis: {reason}"));
         if self.wants_tool_result

@@ -58,6 +58,8 @@ pub(super) struct Passage<'a> {
     pub spans: Vec<Spans>,
     /// Some of it is in no item.
     pub has_binary: bool,
+    /// Any members of a tool call's `params` that MCP does not know, as JSON.
+    pub unknown_params: Option<Arc<str>>,
     /// The Aegis session that its `_meta` names.
     pub named_session: Option<String>,
 }
@@ -90,6 +92,7 @@ impl<'a> Passage<'a> {
             judged,
             spans,
             has_binary: false,
+            unknown_params: None,
             named_session: None,
         };
         let (items, flaw) = match passage.items().await {
@@ -209,6 +212,7 @@ impl<'a> Passage<'a> {
             };
             self.addressee.wants_tool_result = sort == Sort::ToolResult;
             self.subject.action = any_action();
+            self.unknown_params = unknown_params(message);
             self.classify_tool(message, upstream).await?;
             sort
         } else if let Some((name, declared)) = upstream.methods.get_key_value(method) {
@@ -384,6 +388,16 @@ fn answer_action(
         .get(method)
         .map_or(Action::Protocol, |declared| Action::Tool(declared.action.clone()));
     Ok((action, Tool::named(method.into()), fields))
+}
+
+fn unknown_params(message: &Message) -> Option<Arc<str>> {
+    const KNOWN: [&str; 6] =
+        ["name", "arguments", "_meta", "task", "inputResponses", "requestState"];
+    let members = message.at(&["params"])?.members();
+    let unknown = members.filter(|(key, _)| !KNOWN.contains(&&*key.as_str().unwrap_or_default()));
+    let unknown: Vec<_> =
+        unknown.map(|(key, value)| [key.raw(), ":", value.raw()].concat()).collect();
+    (!unknown.is_empty()).then(|| format!("{{{}}}", unknown.join(",")).into())
 }
 
 fn check_arguments(

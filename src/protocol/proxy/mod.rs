@@ -269,7 +269,7 @@ impl Target for Forwarding<'_> {
             self.front,
         );
         exchange.introduce(request.headers_mut())?;
-        let response = match exchange.first_reply() {
+        let response = match exchange.first_reply().await? {
             Some(response) => response,
             None => self.proxy.upstream.send(request, &path, query, receipt).await?,
         };

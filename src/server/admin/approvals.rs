@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::desk::{Answer, Asked, Desk, Failure, Given, answer};
-use crate::approval::{Approval, HeldCall, Status, Vote};
+use crate::approval::{Approval, HeldCall, Status, Vote, visible};
 use crate::call::{ApprovalId, Caller, Cost, Label, Name};
 use crate::clock::Time;
 use crate::config::Role;
@@ -34,6 +34,7 @@ pub struct View<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub excerpt: Option<&'a str>,
     unscanned: bool,
+    hidden: &'a [Name],
     labels: &'a BTreeSet<Label>,
     chain: &'a [Name],
     session: &'a Option<String>,
@@ -68,6 +69,7 @@ impl<'a> View<'a> {
             arguments: whole.and_then(|json| serde_json::from_str(json).ok()),
             excerpt: whole.is_none().then_some(&approval.excerpt),
             unscanned: approval.unscanned,
+            hidden: &approval.hidden,
             labels: &approval.labels,
             chain: &approval.chain,
             session: &approval.session,
@@ -83,6 +85,16 @@ impl<'a> View<'a> {
     }
 }
 
+/// What approvers see only on the record.
+#[derive(Default, Serialize)]
+pub(super) struct Revealed {
+    /// The values by their handles, as far as those are of the caller's scope.
+    pub handles: BTreeMap<String, String>,
+    pub user: Option<String>,
+    /// As they were sent, if something in them was hidden for good.
+    pub arguments: Option<Box<RawValue>>,
+}
+
 /// Which approvals a listing or a batch is about.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -96,8 +108,7 @@ pub(super) struct Selection {
     /// In a listing, also those that are no longer pending. In a batch, it stands for a filter.
     #[serde(default)]
     all: bool,
-    #[serde(default)]
-    ids: Vec<ApprovalId>,
+    ids: Option<Vec<ApprovalId>>,
     comment: Option<String>,
 }
 
@@ -144,7 +155,8 @@ pub(super) async fn list(desk: Desk, Asked(selection): Asked<Selection>) -> Answ
 
 pub(super) async fn show(desk: Desk, Path(id): Path<String>) -> Answer {
     let (approval, call) = fetch(&desk, &id).await?;
-    answer(View::of(&approval, call.as_ref().map(|call| &*call.arguments), &desk.node.gateway))
+    let arguments = call.map(|call| visible(&call.arguments));
+    answer(View::of(&approval, arguments.as_deref(), &desk.node.gateway))
 }
 
 pub(super) async fn reveal(desk: Desk, Path(id): Path<String>) -> Answer {
@@ -169,9 +181,9 @@ pub(super) async fn decide_many<const APPROVE: bool>(
 ) -> Answer {
     let comment = selection.comment.as_deref();
     desk.comment(comment)?;
-    let ids = match (selection.ids.is_empty(), selection.has_filter()) {
-        (false, false) => selection.ids.clone(),
-        (true, true) => {
+    let ids = match (&selection.ids, selection.has_filter()) {
+        (Some(ids), false) => ids.clone(),
+        (None, true) => {
             desk.require(Role::Approver, verb(APPROVE), &json!({})).await?;
             let open = |it: &&Arc<Approval>| {
                 it.status(false, Time::now()) == Status::Pending
@@ -187,6 +199,14 @@ pub(super) async fn decide_many<const APPROVE: bool>(
     };
     let mut results = Vec::new();
     for id in ids {
+        let repeats = desk.node.gateway.approvals.get(id).and_then(|approval| approval.repeats);
+        if let Some(earlier) = repeats.filter(|_| APPROVE && selection.ids.is_none()) {
+            let why = format!(
+                "the very same call was approved as {earlier}, and sent; to send it again, approve it by its id"
+            );
+            results.push(json!({ "id": id, "error": why }));
+            continue;
+        }
         results.push(match decide(&desk, id, APPROVE, comment).await {
             Ok(approval) => {
                 let (status, awaiting) = (approval.status(false, Time::now()), approval.awaited());
@@ -211,6 +231,7 @@ pub(super) async fn decide(
     authorise(desk, &approval, verb(approve), &object).await?;
     let groups: BTreeSet<_> =
         approval.awaited().filter(|it| operator.groups.contains(*it)).cloned().collect();
+    let mut _kept_from_use = None;
     match gateway.approvals.status(&approval, Time::now()) {
         Status::Pending if approve && groups.is_empty() && !approval.groups.is_empty() => {
             return Err(Failure(
@@ -219,6 +240,10 @@ pub(super) async fn decide(
             ));
         }
         Status::Pending => {}
+        Status::Approved if !approve => {
+            let used = || Failure(StatusCode::CONFLICT, "it is already used".into());
+            _kept_from_use = Some(gateway.approvals.keep_from_use(&approval).ok_or_else(used)?);
+        }
         Status::Expired => return Err(Failure(StatusCode::CONFLICT, "it has expired".into())),
         status => {
             return Err(Failure(StatusCode::CONFLICT, format!("it is already {}", status.name())));
@@ -229,18 +254,19 @@ pub(super) async fn decide(
     let mut decided = (*approval).clone();
     decided.votes.push(Vote { by, approved: approve, groups, time });
     let decided = turn.put(decided, None, &receipt).await?;
-    if let status @ (Status::Approved | Status::Denied) = decided.status(false, time) {
+    if let status @ (Status::Approved | Status::Denied) = decided.status(false, time)
+        && !approval.is_approved()
+    {
         gateway.telemetry.metrics.approval_decided(status.name(), time.since(decided.created));
     }
     Ok(decided)
 }
 
-/// The values behind the handles that approvers are shown, as far as they are of the caller's scope.
-pub(super) async fn open_handles(desk: &Desk, id: &str) -> Answer<BTreeMap<String, String>> {
+pub(super) async fn open_handles(desk: &Desk, id: &str) -> Answer<Revealed> {
     let ((approval, call), vault) = (fetch(desk, id).await?, &desk.node.gateway.vault);
     let mut object = describe(&approval, None);
     authorise(desk, &approval, "approval.reveal", &object).await?;
-    let HeldCall { session, user, handles, .. } =
+    let HeldCall { session, user, handles, unsanitized, .. } =
         call.ok_or_else(|| Failure(StatusCode::CONFLICT, "it has expired".into()))?;
     let caller = Caller { agent: approval.agent_id.clone(), session, user, ..Caller::default() };
     let values =
@@ -248,7 +274,11 @@ pub(super) async fn open_handles(desk: &Desk, id: &str) -> Answer<BTreeMap<Strin
     let opened = values.keys().map(|handle| vault.mint.recorded(handle)).collect();
     object.as_object_mut().map(|fields| fields.insert("handles".into(), opened));
     desk.begin(Role::Approver, "approval.reveal", object).await?;
-    Ok(values.into_iter().map(|(handle, sealed)| (handle, sealed.value)).collect())
+    Ok(Revealed {
+        handles: values.into_iter().map(|(handle, sealed)| (handle, sealed.value)).collect(),
+        user: caller.user,
+        arguments: unsanitized.and_then(|json| RawValue::from_string(visible(&json)).ok()),
+    })
 }
 
 pub(super) async fn fetch(desk: &Desk, id: &str) -> Answer<(Arc<Approval>, Option<HeldCall>)> {

@@ -90,7 +90,7 @@ pub(super) async fn resume(desk: Desk, Given(named): Given<Named>) -> Answer {
     let (suspensions, object) = (&desk.node.gateway.suspensions, describe(&of, comment.as_deref()));
     desk.require(Role::Admin, "resume", &object).await?;
     if !suspensions.has(&of) {
-        return Err(Failure::absent("that is not suspended"));
+        return Err(Failure::absent("that is not suspended; `aegis suspend --list` shows what is"));
     }
     suspensions.resume(&of, &desk.begin(Role::Admin, "resume", object).await?).await?;
     answer(of)

@@ -1,20 +1,21 @@
 //! `/approvals/{id}`: the page that messages link to. It has no script, and the browser asks for the
 //! operator's token as a password.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fmt::Write;
 use std::sync::Arc;
 
 use axum::extract::{Path, State};
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::{Html, IntoResponse, Redirect, Response};
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-use super::approvals::{self, fetch, open_handles};
+use super::approvals::{self, Revealed, fetch, open_handles};
 use super::desk::{Answer, Desk, Failure};
 use crate::approval::{Approval, Status, visible};
 use crate::clock::Time;
+use crate::config::Role;
 use crate::segment::sha256;
 use crate::server::Node;
 
@@ -29,7 +30,10 @@ pub(super) async fn show(
     Path(id): Path<String>,
     headers: HeaderMap,
 ) -> Response {
-    page(async { render(&Desk::of(&node, &headers).await?, &id, &BTreeMap::new()).await }.await)
+    page(
+        async { render(&Desk::of(&node, &headers).await?, &id, &Revealed::default(), "").await }
+            .await,
+    )
 }
 
 pub(super) async fn decide(
@@ -49,20 +53,23 @@ pub(super) async fn decide(
                 "this form is not from the approval's page".into(),
             ));
         }
-        let mut opened = BTreeMap::new();
         match field("do") {
-            Some("reveal") => opened = open_handles(&desk, &id).await?,
+            Some("reveal") => {
+                let (opened, comment) =
+                    (open_handles(&desk, &id).await?, field("comment").unwrap_or_default());
+                Ok(page(render(&desk, &id, &opened, comment).await))
+            }
             Some(verb @ ("approve" | "deny")) => {
                 approvals::decide(&desk, approval.id, verb == "approve", field("comment")).await?;
+                Ok(Redirect::to(&approval.id.to_string()).into_response())
             }
-            _ => return Err(Failure::bad("choose to approve or to deny")),
+            _ => Err(Failure::bad("choose to approve or to deny")),
         }
-        render(&desk, &id, &opened).await
     };
-    page(decided.await)
+    decided.await.unwrap_or_else(|failure| page(Err(failure)))
 }
 
-async fn render(desk: &Desk, id: &str, opened: &BTreeMap<String, String>) -> Answer<String> {
+async fn render(desk: &Desk, id: &str, opened: &Revealed, comment: &str) -> Answer<String> {
     let (approval, call) = fetch(desk, id).await?;
     let status = desk.node.gateway.approvals.status(&approval, Time::now());
     let mut html = format!("<h1>Approval: {}</h1><table>", status.name());
@@ -77,24 +84,32 @@ async fn render(desk: &Desk, id: &str, opened: &BTreeMap<String, String>) -> Ans
     for (heading, text) in approval.facts().into_iter().chain(votes) {
         let _ = write!(html, "<tr><th>{heading}<td>{}", escape(&text));
     }
-    let arguments = call.as_ref().map_or(&approval.excerpt, |call| &call.arguments);
+    let sanitized = call.as_ref().map_or(approval.excerpt.clone(), |call| visible(&call.arguments));
+    let arguments = opened.arguments.as_ref().map_or(&*sanitized, |sent| sent.get());
     let _ = write!(html, "</table><h2>Arguments</h2><pre>{}</pre>", escape(arguments));
-    for (handle, value) in opened {
+    for (handle, value) in opened.handles.iter().chain(approval.user.iter().zip(&opened.user)) {
         let value = visible(&serde_json::Value::from(&**value).to_string());
         let _ =
             write!(html, "<p><code>{}</code> is <code>{}</code>", escape(handle), escape(&value));
     }
-    if status == Status::Pending {
-        let has_handles = call.is_some_and(|call| !call.handles.is_empty());
+    let may = |approve| {
+        desk.operator.role >= Role::Approver && approval.admits(&desk.operator, approve).is_ok()
+    };
+    if status == Status::Pending && may(false) {
+        let approve = if may(true) { "<button name=do value=approve>Approve</button>" } else { "" };
+        let hides = call.is_some_and(|it| {
+            !it.handles.is_empty() || it.unsanitized.is_some() || it.user.is_some()
+        });
         let reveal =
-            if has_handles { "<button name=do value=reveal>Open the handles</button>" } else { "" };
+            if hides { "<button name=do value=reveal>Reveal what is hidden</button>" } else { "" };
         // Enter presses a form's first button, which therefore does nothing.
         let _ = write!(
             html,
             "<form method=post><button disabled hidden></button><input type=hidden name=proof value=\"{}\">\
-             <label>Comment <input name=comment maxlength=250></label>\
-             <button name=do value=approve>Approve</button><button name=do value=deny>Deny</button>{reveal}</form>",
-            proof(desk, &approval)
+             <label>Comment <input name=comment maxlength=1000 value=\"{}\"></label>\
+             {approve}<button name=do value=deny>Deny</button>{reveal}</form>",
+            proof(desk, &approval),
+            escape(comment)
         );
     }
     Ok(html)
@@ -128,7 +143,7 @@ fn page(content: Answer<String>) -> Response {
     response
 }
 
-/// For the text of an element.
+/// For the text of an element, or a value in double quotes.
 fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;")
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;")
 }

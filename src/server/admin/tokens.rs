@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::desk::{Answer, Desk, Failure, Given, answer};
-use crate::call::{Action, Grant, Name};
+use crate::call::{Action, Grant, Lifetime, Name};
 use crate::clock::{Time, parse_duration};
 use crate::config::{Role, Sessions};
 use crate::identity::Issued;
@@ -26,10 +26,8 @@ const MAX_TOKENS: usize = 100_000;
 #[serde(deny_unknown_fields)]
 pub(super) struct Order {
     agent: String,
-    #[serde(default)]
-    actions: Vec<String>,
-    #[serde(default)]
-    namespaces: Vec<String>,
+    actions: Option<Vec<String>>,
+    namespaces: Option<Vec<String>>,
     session: Option<String>,
     user: Option<String>,
     ttl: Option<String>,
@@ -73,11 +71,16 @@ pub(super) async fn revoke(desk: Desk, Path(id): Path<String>) -> Answer {
 
 impl Order {
     fn grant(self, id: Name, node: &Node) -> Answer<Grant> {
-        let names = |given: &[String]| {
-            given.iter().map(|name| name.trim().into()).collect::<BTreeSet<Name>>()
+        let names = |given: &Option<Vec<String>>| match given.as_deref() {
+            Some([]) => Err(Failure::bad("a scope is empty; leave it out to mean all")),
+            given => Ok(given
+                .into_iter()
+                .flatten()
+                .map(|name| name.trim().into())
+                .collect::<BTreeSet<Name>>()),
         };
         let (agent, mut actions, namespaces) =
-            (self.agent.trim(), names(&self.actions), names(&self.namespaces));
+            (self.agent.trim(), names(&self.actions)?, names(&self.namespaces)?);
         node.config.check_agent(agent)?;
         actions.iter().try_for_each(|name| check_action(node, name))?;
         namespaces.iter().try_for_each(|name| node.config.check_namespace(name))?;
@@ -101,37 +104,17 @@ impl Order {
         {
             return Err(Failure::bad("this agent has only its standing session"));
         }
-        let expires = Time::now().after(life);
-        Ok(Grant {
-            id,
-            agent: agent.into(),
-            actions,
-            namespaces,
-            session,
-            user,
-            expires,
-            revoked: false.into(),
-        })
+        let lifetime = Lifetime::until(Time::now().after(life));
+        Ok(Grant { id, agent: agent.into(), actions, namespaces, session, user, lifetime })
     }
 }
 
-/// An MCP server's tools are as they are pinned now.
 pub(super) fn check_action(node: &Node, name: &str) -> Result<(), Problem> {
-    node.config.check_action(name)?;
-    let (policies, (upstream, tool)) =
-        (node.gateway.policies.load(), name.split_once('.').unwrap_or_default());
-    let Some(server) = policies.server(upstream).filter(|server| server.closed && tool != "*")
-    else {
-        return Ok(());
-    };
-    let tools = || server.tools.values().chain(server.methods.values()).map(|tool| &*tool.action);
-    let unknown =
-        || Problem::error(format!("`{name}` is not a tool of `{upstream}`")).suggest(name, tools());
-    tools().any(|known| known == name).then_some(()).ok_or_else(unknown)
+    node.config.check_action(name).and_then(|()| node.gateway.policies.load().check_action(name))
 }
 
 fn describe(
-    Grant { id, agent, actions, namespaces, session, user, expires, .. }: &Grant,
+    Grant { id, agent, actions, namespaces, session, user, lifetime }: &Grant,
     node: &Node,
 ) -> Value {
     let keys = &node.gateway.keys;
@@ -142,6 +125,6 @@ fn describe(
         "namespaces": namespaces,
         "session": session.as_deref().map(|name| keys.session(agent, Some(name))),
         "user": user.as_deref().map(|name| keys.user(name)),
-        "expires": expires,
+        "expires": lifetime.expires,
     })
 }

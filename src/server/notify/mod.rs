@@ -214,12 +214,14 @@ fn link(approval: &Approval, node: &Node) -> Option<String> {
     Some(format!("{}/approvals/{}", base.as_str().trim_end_matches('/'), approval.id))
 }
 
-/// The arguments as a chat message shows them, if it may.
-fn arguments(approval: &Approval, node: &Node) -> Option<String> {
-    let more = if approval.excerpt_is_whole {
-        ""
-    } else {
-        " … (cut short; see all of them before you approve)"
-    };
-    node.config.approvals.send_arguments.then(|| [&approval.excerpt, more].concat())
+/// The arguments as a chat message shows them, or else where to see them.
+fn arguments(approval: &Approval, node: &Node) -> String {
+    let command = format!("`aegis approvals show {}`", approval.id);
+    match (node.config.approvals.send_arguments, approval.excerpt_is_whole) {
+        (false, _) => format!("The arguments are not sent here. See them with {command}."),
+        (true, false) => {
+            format!("{} … (cut short; see all of them with {command})", approval.excerpt)
+        }
+        (true, true) => approval.excerpt.clone(),
+    }
 }

@@ -97,8 +97,7 @@ impl Channel for Slack {
 
     async fn ask(&self, approval: &Approval, node: &Node) -> Result<Option<Value>, Undelivered> {
         let button = |id, text, style| json!({ "type": "button", "action_id": id, "text": plain(text), "style": style, "value": approval.id });
-        // An agent could push what matters out of the excerpt.
-        let is_shown = approval.excerpt_is_whole || !node.config.approvals.send_arguments;
+        let is_shown = approval.fits_a_message() || !node.config.approvals.send_arguments;
         let open = link(approval, node).map(|url| json!({ "type": "button", "action_id": "open", "text": plain("Open"), "url": url }));
         let buttons = [
             is_shown.then(|| button("approve", "Approve", "primary")),
@@ -146,16 +145,11 @@ fn message(channel: &Value, title: &str, approval: &Approval, last: Value, node:
     let facts: Vec<_> =
         approval.facts().iter().map(|(heading, text)| format!("{heading}: {text}")).collect();
     let header = json!({ "type": "header", "text": plain(title) });
-    let blocks = [
-        Some(header),
-        Some(section(&facts.join("\n"))),
-        arguments(approval, node).as_deref().map(section),
-        Some(last),
-    ];
+    let blocks = [header, section(&facts.join("\n")), section(&arguments(approval, node)), last];
     json!({
         "channel": channel,
         "text": format!("{title}: a call by {}", approval.agent_id),
-        "blocks": blocks.iter().flatten().collect::<Vec<_>>(),
+        "blocks": blocks,
         "unfurl_links": false,
         "unfurl_media": false,
     })

@@ -39,10 +39,7 @@ impl Channel for Teams {
             json!({ "type": "RichTextBlock", "spacing": "Small", "inlines": [heading, { "type": "TextRun", "text": text }] })
         };
         let title = json!({ "type": "TextBlock", "text": "Approval needed", "size": "Large", "weight": "Bolder" });
-        let facts = approval
-            .facts()
-            .into_iter()
-            .chain(arguments(approval, node).map(|text| ("Arguments", text)));
+        let facts = approval.facts().into_iter().chain([("Arguments", arguments(approval, node))]);
         let body: Vec<_> =
             [title].into_iter().chain(facts.map(|(heading, text)| line(heading, &text))).collect();
         let card = json!({

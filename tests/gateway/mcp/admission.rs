@@ -41,6 +41,9 @@ fn a_model_retries_or_resumes_by_the_id_that_it_is_told() {
         id
     });
     gateway.output("approvals approve --all");
+    let mut wider = call("refund", json!({"order": 1}));
+    wider["params"]["dry_run"] = false.into();
+    assert_tool_error(&gateway.rpc(&wider), "waiting for a person");
     assert_eq!(
         gateway.rpc(&with_meta(call("refund", json!({"order": 1})), json!({"toolUseId": "b"}))),
         result(json!({"content": []}))
@@ -84,14 +87,19 @@ fn a_limit_is_a_tool_error_and_counts_no_greeting() {
 
 #[test]
 fn a_place_is_free_once_the_result_has_come_and_a_question_is_no_run() {
-    let gateway = serving(r#"limits = [{ id = "one", concurrent = 1 }]"#, "");
+    let mut gateway = serving(r#"limits = [{ id = "one", concurrent = 1 }]"#, "");
     let (feed, refund) = (gateway.tool.streams(EVENTS), call("refund", json!({"order": 1})));
     feed.send(event(&result(json!({"resultType": "input_required", "requestState": "1"}))));
     let mut first = gateway.post(None, &refund).open();
     first.read_past("input_required");
     gateway.tool.answers(200, JSON, result(json!({"content": []})).to_string());
     assert_eq!(gateway.rpc(&refund), result(json!({"content": []})));
-    assert_tool_error(&gateway.rpc(&refund), "runs once for each key");
+    drop(feed);
+    gateway.outcome_of(&first);
+    for _ in 0..2 {
+        assert_tool_error(&gateway.rpc(&refund), "runs once for each key");
+        gateway.crash();
+    }
 }
 
 #[test]
@@ -113,4 +121,13 @@ fn a_session_that_the_caller_names_in_meta_gets_the_chain_too() {
         gateway.listing("session show --agent other --session clean")[0]["chain"],
         json!(["billing"])
     );
+}
+
+#[test]
+fn a_limit_on_a_tool_that_the_server_lacks_is_an_error() {
+    let gateway = prepare(
+        &format!("{TOOLS}limits = [{{ id = \"a\", actions = [\"srv.refnud\"], concurrent = 1 }}]"),
+        &[],
+    );
+    assert_has(gateway.failure("policy check"), "did you mean `srv.refund`");
 }
