@@ -36,7 +36,7 @@ pub struct Approval {
     pub unscanned: bool,
     /// The kinds that are redacted, masked or hashed in what approvers see.
     pub hidden: Vec<Name>,
-    /// Of the call's body.
+    /// Of the call as it is stored.
     pub bytes: usize,
     /// An earlier approval of the very same call, which was used.
     pub repeats: Option<ApprovalId>,

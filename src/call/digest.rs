@@ -9,6 +9,8 @@ pub enum Numbers {
     AsSpelt,
     /// `7`, `7.0` and `"7"` are one.
     ByValue,
+    /// In what is declared as text, `7` and `"7"` are one, and `"1.10"` is not `"1.1"`.
+    WholeByValue,
 }
 
 impl Item {
@@ -80,12 +82,12 @@ fn fold(name: &str) -> String {
 pub fn canonical(value: Value<'_>, numbers: Numbers, out: &mut Vec<u8>) {
     let text = value.as_str();
     let number = Scaled::parse(text.as_deref().unwrap_or(value.raw()), 9).and_then(Scaled::exact);
-    // The ids "1.10" and "1.1" differ.
-    let number = number.filter(|_| {
-        text.as_ref().is_none_or(|text| text.bytes().all(|byte| byte.is_ascii_digit()))
-    });
+    let counts = match (numbers, &text) {
+        (Numbers::WholeByValue, Some(text)) => text.bytes().all(|byte| byte.is_ascii_digit()),
+        _ => numbers != Numbers::AsSpelt,
+    };
     // A larger one may have been cut off.
-    let number = number.filter(|it| numbers == Numbers::ByValue && it.abs() < 10_i128.pow(35));
+    let number = number.filter(|it| counts && it.abs() < 10_i128.pow(35));
     match (value.ty(), text) {
         _ if let Some(number) = number => out.extend(format!("#{number}").bytes()),
         (Type::Object, _) => {

@@ -111,6 +111,16 @@ impl Reach {
         runtime: &Runtime,
     ) -> Result<Link, Failure> {
         let (layout, started) = (Layout(place.data_dir.clone()), Instant::now());
+        match self.config.load() {
+            Err(failure) if place.is_doubtful || layout.running_gateway().is_none() => {
+                return Err(failure);
+            }
+            Err(_) => note(&format!(
+                "the config cannot be read; reaching the gateway that runs from {}",
+                layout.0.display()
+            )),
+            Ok(_) => {}
+        }
         loop {
             if let Some([_, admin]) =
                 layout.running_gateway().filter(|_| self.config.config.is_file())
@@ -137,15 +147,18 @@ impl Reach {
                 }
                 data => {
                     let node = runtime.block_on(Unattended::open(&config, data?))?;
-                    let _ = writeln!(
-                        std::io::stderr(),
-                        "note: no gateway is running from {folder}; this concerns only that folder"
-                    );
+                    note(&format!(
+                        "no gateway is running from {folder}; this concerns only that folder"
+                    ));
                     return Ok(Link::Unattended(node));
                 }
             }
         }
     }
+}
+
+fn note(text: &str) {
+    let _ = writeln!(std::io::stderr(), "note: {text}");
 }
 
 fn http(url: &url::Url, roots: Roots<'_>) -> Result<Link, Problem> {

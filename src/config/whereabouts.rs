@@ -9,6 +9,8 @@ use crate::source::Source;
 #[derive(Debug)]
 pub struct Whereabouts {
     pub data_dir: PathBuf,
+    /// The file seems to name another folder, in a way that cannot be read.
+    pub is_doubtful: bool,
     pub admin_certificate: Option<PathBuf>,
 }
 
@@ -23,7 +25,11 @@ impl Whereabouts {
         let certificate = table
             .get("admin_tls")
             .and_then(|tls| tls.get_ref().get("cert_file")?.get_ref().as_str());
+        let letters =
+            |line: &str| line.to_lowercase().replace(|c: char| !c.is_alphabetic() && c != '#', "");
+        let mut lines = source.iter().flat_map(|source| source.text().lines());
         Self {
+            is_doubtful: data_dir.is_none() && lines.any(|line| letters(line).starts_with("data")),
             data_dir: folder.join(data_dir.unwrap_or("data").trim()),
             admin_certificate: certificate.map(|file| folder.join(file.trim())),
         }

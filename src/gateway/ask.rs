@@ -17,7 +17,7 @@ use crate::dlp::Spelling;
 use crate::handles::Values;
 use crate::trace::DecisionRecord;
 
-/// Of one call's body, and of all that are pending for one agent. They are stored before anyone
+/// Of one call's body, and of all that is stored for one agent's pending calls. They are stored before anyone
 /// has approved them, and no limit counts them.
 const MAX_BODY: usize = 1 << 20;
 const MAX_PENDING_BYTES: usize = 16 << 20;
@@ -48,17 +48,21 @@ impl Gateway {
         mut case: Case,
         sent: &Sent<'_>,
     ) -> Asked<R> {
-        let (digest, bytes) =
-            (self.digest(call, sent), sent.body.as_ref().map_or(0, |body| body.len()));
+        let digest = self.digest(call, sent);
         let found = async {
             if let Some(approval) = self.shared(&digest, &case.record, arrival.time) {
                 return Ok(Found::Shared(approval));
             }
-            self.has_room(call, bytes)?;
+            if sent.body.as_ref().is_some_and(|body| body.len() > MAX_BODY) {
+                let reason =
+                    "the call needs approval, and a body of over 1 MiB cannot wait for one";
+                return Err(Refusal::new(Code::CannotHold, reason));
+            }
+            self.has_room(call, 0)?;
             let (draft, turn) = (self.draft(call, &case, sent)?, self.approvals.turn().await);
             match self.shared(&digest, &case.record, arrival.time) {
                 Some(approval) => Ok(Found::Shared(approval)),
-                None => self.has_room(call, bytes).map(|()| Found::Room(draft.into(), turn)),
+                None => self.has_room(call, draft.bytes).map(|()| Found::Room(draft.into(), turn)),
             }
         };
         match found.await {
@@ -97,10 +101,7 @@ impl Gateway {
         let (most, mut pending) =
             (self.config.approvals.max_pending, self.approvals.pending(Time::now()));
         pending.retain(|approval| approval.agent_id == call.subject.caller.agent);
-        let reached = if bytes > MAX_BODY {
-            let reason = "the call needs approval, and a body of over 1 MiB cannot wait for one";
-            return Err(Refusal::new(Code::CannotHold, reason));
-        } else if pending.len() >= most {
+        let reached = if pending.len() >= most {
             format!("its `max_pending` of {most}")
         } else if pending.iter().map(|approval| approval.bytes).sum::<usize>() + bytes
             > MAX_PENDING_BYTES
@@ -172,7 +173,10 @@ impl Gateway {
             unsanitized: (!hidden.is_empty()).then(|| show(&named, &call.items)),
             handles: issued.keys().chain(&case.inspection.handles).cloned().collect(),
         };
-        Ok(Draft { excerpt: excerpt(&held.arguments), held, issued, hidden, bytes: body.len() })
+        let bytes = held.body.len()
+            + held.arguments.len()
+            + held.unsanitized.as_ref().map_or(0, String::len);
+        Ok(Draft { excerpt: excerpt(&held.arguments), held, issued, hidden, bytes })
     }
 
     async fn open<R>(

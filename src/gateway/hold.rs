@@ -52,6 +52,7 @@ impl Gateway {
             }
         };
         let changed = place.is_some()
+            && !arrival.from_elsewhere
             && tokio::select! {
                 biased;
                 // Nobody would learn that it ran. The approval stays for a retry.
@@ -83,6 +84,7 @@ impl Gateway {
             instant: Instant::now(),
             link,
             approval: Some(approval.id),
+            ..arrival
         })
     }
 }

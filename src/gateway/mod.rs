@@ -116,6 +116,8 @@ pub struct Arrival {
     pub link: Option<Link>,
     /// The approval that the call was resumed by, or has been held for.
     pub approval: Option<ApprovalId>,
+    /// It was resumed from another session. A hold would not see what becomes of its own meanwhile.
+    pub from_elsewhere: bool,
 }
 
 /// What became of a call.
@@ -200,7 +202,13 @@ impl Gateway {
     pub fn arrive(&self, traceparent: Option<&str>) -> Arrival {
         let caller = traceparent.and_then(Link::of_caller);
         let link = self.telemetry.spans.as_ref().map_or(caller, |spans| Some(spans.begin(caller)));
-        Arrival { time: Time::now(), instant: Instant::now(), link, approval: None }
+        Arrival {
+            time: Time::now(),
+            instant: Instant::now(),
+            link,
+            approval: None,
+            from_elsewhere: false,
+        }
     }
 
     fn upstream(&self, resource: &Resource) -> Option<&Upstream> {

@@ -3,7 +3,9 @@
 use http::HeaderMap;
 
 use super::First;
-use crate::call::{Code, Details, Executed, Item, Numbers, Refusal, Subject, canonical};
+use crate::call::{
+    Code, Details, Executed, Item, Numbers, Refusal, Shape, Step, Subject, canonical,
+};
 use crate::clock::{Time, spell, whole_seconds};
 use crate::config::{Sameness, ToolConfig};
 use crate::keys::Keys;
@@ -40,13 +42,22 @@ pub fn claims_of(
             );
         }
         for pointer in &same.arguments {
+            let declared = pointer
+                .steps
+                .iter()
+                .try_fold(&tool.input, |shape, step| shape.below(Step::Key(step)));
+            let numbers = if declared == Some(&Shape::String) {
+                Numbers::WholeByValue
+            } else {
+                Numbers::ByValue
+            };
             let mut piece = Vec::new();
             let found = match pointer.steps.is_empty() {
                 true => {
                     (!item.unscanned).then(|| piece = item.canonical(Numbers::ByValue).concat())
                 }
                 false => item.select(&pointer.steps, tool.input.fields(), &mut |value| {
-                    canonical(value.root, Numbers::ByValue, &mut piece);
+                    canonical(value.root, numbers, &mut piece);
                     Some(())
                 }),
             };
@@ -79,6 +90,12 @@ pub fn conflict(sort: ClaimSort, first: First, trace: &Trace, now: Time) -> Refu
         _ => "was sent, and may or may not have run".to_owned(),
     };
     let (code, reason, wait) = match (sort, first.executed) {
+        (ClaimSort::Approval, _) if first.seq.is_none() => (
+            Code::ApprovalUsed,
+            "the approval is just being used by the same call, or withdrawn; do not repeat it"
+                .into(),
+            None,
+        ),
         (ClaimSort::Approval, _) => (
             Code::ApprovalUsed,
             format!("the approval was used by the same call, which {ran}; do not repeat it"),

@@ -25,6 +25,7 @@ use crate::upstream::{Body, full};
 pub(super) struct Resumed {
     pub approval: Arc<Approval>,
     pub caller: Arc<Caller>,
+    pub from_elsewhere: bool,
     pub head: Parts,
     pub body: Bytes,
 }
@@ -46,14 +47,14 @@ pub(super) async fn serve(front: &Arc<Front>, inbound: Inbound) -> Handled<Respo
             (Err(Refusal::new(Code::UnknownRoute, reason)), "")
         }
     };
-    let Resumed { approval, caller, head, body } = match answer {
+    let Resumed { approval, caller, from_elsewhere, head, body } = match answer {
         Ok(resumed) => resumed,
         Err(refusal) => return native::refuse(front, inbound, refusal, allowed).await,
     };
     let mut path = Path::normalise(head.uri.path());
     let (_, first) = (path.take_session(), path.take_first().unwrap_or_default());
     let Inbound { mut arrival, hung_up, .. } = inbound;
-    arrival.approval = Some(approval.id);
+    (arrival.approval, arrival.from_elsewhere) = (Some(approval.id), from_elsewhere);
     let body = Inflow::reply(full(body), &front.budget);
     front.dispatch(&first, Inbound { arrival, caller, head, path, body, hung_up }).await
 }
@@ -82,7 +83,8 @@ pub(super) async fn load(front: &Front, caller: &Caller, id: &str) -> Result<Res
     if had_length || !body.is_empty() {
         head.headers.insert(CONTENT_LENGTH, body.len().into());
     }
-    Ok(Resumed { approval, caller: caller.into(), head, body: body.into() })
+    let from_elsewhere = caller.session != held.session;
+    Ok(Resumed { approval, caller: caller.into(), from_elsewhere, head, body: body.into() })
 }
 
 /// Only a harness that could name the call's session and user anyway may resume it from elsewhere.

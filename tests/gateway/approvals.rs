@@ -383,6 +383,21 @@ fn a_held_call_goes_on_after_the_rule_on_spending_has_gone() {
 }
 
 #[test]
+fn a_resume_from_another_session_is_not_held() {
+    let gateway = start("approvals.hold = \"1h\"\n", "");
+    let _held = gateway.request("POST /v1/sessions/first/pay/refunds").json(LARGE).start();
+    gateway.holds(1);
+    let id = gateway.listing("approvals list")[0]["id"].as_str().unwrap().to_owned();
+    assert_eq!(
+        gateway
+            .request(&format!("POST /v1/sessions/second/v1/approvals/{id}/resume"))
+            .send()
+            .approval(),
+        id
+    );
+}
+
+#[test]
 fn an_approval_can_be_withdrawn_until_it_is_used() {
     let gateway = start("", "");
     gateway.output(&format!("approvals deny {}", approved(&gateway, LARGE)));

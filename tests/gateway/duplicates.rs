@@ -87,7 +87,7 @@ fn an_argument_is_one_key_however_it_is_spelt_and_whoever_sends_it() {
     let gateway = start("", "");
     let cancel = |token, body| gateway.request_with(token, "POST /pay/cancel").json(body).send();
     cancel(TOKEN, r#"{"order": 7}"#).expect(200);
-    for body in [r#"{"order": 7.0}"#, r#"{"order": "7"}"#, r#"{"order": 7, "why": "again"}"#] {
+    for body in [r#"{"order": 7.0}"#, r#"{"order": "7.00"}"#, r#"{"order": 7, "why": "again"}"#] {
         cancel(TOKEN, body).coded(409, "duplicate");
     }
     cancel("other-token", r#"{"order": 7}"#).refused(409, "another caller");

@@ -75,6 +75,8 @@ fn it_works_with_no_gateway_running_and_with_broken_files() {
     gateway.write("aegis.toml", format!("{config}\ncals = [5"));
     gateway.output("suspend --tool write");
     gateway.put("a", r#"{"value": 1}"#).coded(403, "suspended");
+    gateway.write("aegis.toml", format!("datadir = \"elsewhere\"\n{config}"));
+    assert_has(gateway.failure("suspend --agent billing"), "did you mean `data_dir`");
     gateway.write("aegis.toml", config);
     gateway.stop();
     gateway.write("policies/main.cedar", "not cedar");

@@ -305,7 +305,7 @@ impl Exchange {
     /// The start of a decision within this call.
     fn begin(&self) -> Arrival {
         let link = self.arrival.link.map(|link| link.child());
-        Arrival { time: Time::now(), instant: Instant::now(), link, approval: None }
+        Arrival { time: Time::now(), instant: Instant::now(), link, ..self.arrival }
     }
 
     fn publish(&self, record: DecisionRecord, id: Option<&str>, began: Arrival) {

@@ -30,7 +30,7 @@ impl Passage<'_> {
         };
         self.addressee.wants_tool_result = message.at(&["params", "task"]).is_none();
         let id = id.as_str().unwrap_or_default();
-        let Resumed { approval, caller, head, body } =
+        let Resumed { approval, caller, from_elsewhere, head, body } =
             resume::load(self.front, &self.subject.caller, &id).await?;
         let stored = Message::parse(body, message.rules).ok().filter(|stored| {
             approval.resource == self.subject.resource.uid()
@@ -60,6 +60,7 @@ impl Passage<'_> {
         self.inbound.body = Inflow::reply(full(self.judged.clone()), &self.front.budget);
         self.inbound.body.read_request(own, &self.front.config.http).await?;
         (self.subject.caller, self.inbound.arrival.approval) = (caller, Some(approval.id));
+        self.inbound.arrival.from_elsewhere = from_elsewhere;
         Message::parse(self.judged.clone(), message.rules)
     }
 

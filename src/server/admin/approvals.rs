@@ -244,6 +244,15 @@ pub(super) async fn decide(
             let used = || Failure(StatusCode::CONFLICT, "it is already used".into());
             _kept_from_use = Some(gateway.approvals.keep_from_use(&approval).ok_or_else(used)?);
         }
+        Status::Used
+            if gateway
+                .approvals
+                .user_of(&approval, Time::now())
+                .is_some_and(|it| it.executed.is_none()) =>
+        {
+            let why = "it is already used by a call that is under way; if that is never sent, it is valid again";
+            return Err(Failure(StatusCode::CONFLICT, why.into()));
+        }
         Status::Expired => return Err(Failure(StatusCode::CONFLICT, "it has expired".into())),
         status => {
             return Err(Failure(StatusCode::CONFLICT, format!("it is already {}", status.name())));
