@@ -1,6 +1,9 @@
 @id("agents-may-remember")
 permit (principal, action in [Action::"read", Action::"write", Action::"delete"], resource == Memory::"profile");
 
+@id("agents-may-use-the-store")
+permit (principal, action in [Action::"read", Action::"write", Action::"delete"], resource in Upstream::"vectors");
+
 @id("no-pii-in-memory") @sanitize
 @reason("personal data and secrets are kept out of memory")
 forbid (principal, action == Action::"write", resource)

@@ -32,6 +32,7 @@ mod server;
 mod session;
 mod source;
 mod state;
+mod stores;
 mod sync;
 mod telemetry;
 mod trace;

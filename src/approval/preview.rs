@@ -11,7 +11,25 @@ const EXCERPT: usize = 2500;
 /// An object with `path`, `query` and `body`, as far as the call has them, and with `named`.
 /// Numbers are as the agent wrote them.
 pub fn preview(named: &[(&str, String)], items: &[Item]) -> String {
-    let mut members: Vec<_> = named.iter().map(|(name, text)| (*name, quote(text))).collect();
+    let (keys, mut members): (Vec<_>, Vec<_>) =
+        named.iter().map(|(name, text)| (*name, quote(text))).partition(|(name, _)| *name == "key");
+    if keys.len() < 2 {
+        members.extend(keys);
+        return object(members, items);
+    }
+    // Each memory item of a batch is shown with its own key.
+    let mut keys = keys.into_iter();
+    let each = items.iter().map(|item| {
+        let action = item.judged_as.iter().map(|(action, _)| ("action", quote(action.name())));
+        let namespace = item.resource.iter().map(|resource| ("namespace", quote(resource.name())));
+        let key = item.key.as_ref().and_then(|_| keys.next());
+        object(action.chain(namespace).chain(key).collect(), std::slice::from_ref(item))
+    });
+    members.push(("items", format!("[{}]", each.collect::<Vec<_>>().join(","))));
+    object(members, &[])
+}
+
+fn object(mut members: Vec<(&str, String)>, items: &[Item]) -> String {
     for (name, place) in [("path", Place::Path), ("query", Place::Query), ("body", Place::Body)] {
         let parts = items.iter().flat_map(|item| &item.parts).filter(|part| part.place == place);
         let parts: Vec<_> = parts.filter(|part| !part.raw().is_empty()).collect();

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Author, Code, Cost, Label, Name, Refusal, Resource, Subject};
+use super::{Action, Author, Code, Cost, Item, Label, Name, Refusal, Resource, Subject};
 use crate::clock::Time;
 
 #[derive(Clone, Debug, Default)]
@@ -31,6 +31,8 @@ pub struct Caller {
     pub user: Option<String>,
     /// Against each limit that a rule reads, before this call.
     pub spent: BTreeMap<Name, Spent>,
+    /// The memory items that the rules of this call's tool read.
+    pub facts: BTreeMap<Name, Item>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -118,14 +120,17 @@ impl Credential {
         let (resource, actions) = (subject.resource.name(), &grant.actions);
         // Whoever may call a tool of an MCP server has to be able to greet it.
         let greets = |name: &str| {
-            subject.action == Action::Protocol && name.split('.').next() == Some(resource)
+            subject.action == Action::Protocol
+                && (name.split('.').next() == Some(resource)
+                    || &**resource == Resource::APPLICATION)
         };
         let beyond = match &subject.resource {
             _ if !actions.is_empty() && !actions.iter().any(|to| subject.is(to) || greets(to)) => {
                 format!("the action `{}` on `{resource}`", subject.action.name())
             }
             Resource::Memory(name)
-                if !grant.namespaces.is_empty() && !grant.namespaces.contains(name) =>
+                if !grant.namespaces.is_empty()
+                    && !grant.namespaces.contains(subject.resource.upstream().unwrap_or(name)) =>
             {
                 format!("the namespace `{name}`")
             }

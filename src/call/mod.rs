@@ -7,6 +7,7 @@ mod form;
 mod kind;
 mod multipart;
 mod part;
+mod provenance;
 mod refusal;
 mod select;
 mod shape;
@@ -14,7 +15,7 @@ mod text;
 mod verdict;
 pub mod vocabulary;
 
-use std::collections::BTreeSet;
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -25,12 +26,11 @@ pub use digest::{Numbers, canonical};
 pub use kind::Kind;
 pub use multipart::Unread;
 pub use part::{Arguments, Part, Place, splice};
+pub use provenance::{Author, Provenance};
 pub use refusal::{ApprovalId, Code, Details, Executed, Refusal};
 pub use shape::{Field, Shape, same_but_for_case};
 pub use text::{Escaping, Pointer, Role, Step, Text, each_json_text, percent_encode};
 pub use verdict::{Decision, Observed, RuleError, Verdict};
-
-use crate::clock::Time;
 
 /// A name from the config or the policies. It is never an agent's text, so it may be recorded.
 pub type Name = Arc<str>;
@@ -55,6 +55,22 @@ pub struct Call {
     pub flaw: Option<Refusal>,
 }
 
+impl Call {
+    /// The call's own, and those of its items in other namespaces.
+    pub fn subjects(&self) -> impl Iterator<Item = Cow<'_, Subject>> {
+        let (own, mut seen) = (&self.subject, Vec::new());
+        let others = self.items.iter().filter(|item| item.resource.is_some());
+        let others = others.map(|item| own.of_item(item)).filter(move |other| {
+            let pair = (other.action.clone(), other.resource.clone());
+            let is_new =
+                (&pair.0, &pair.1) != (&own.action, &own.resource) && !seen.contains(&pair);
+            seen.extend(is_new.then_some(pair));
+            is_new
+        });
+        std::iter::once(Cow::Borrowed(own)).chain(others)
+    }
+}
+
 /// Who wants to do what to which resource.
 #[derive(Clone, Debug)]
 pub struct Subject {
@@ -70,15 +86,24 @@ impl Subject {
     /// `pay.refund`, or `pay.*` for all of an upstream. On an open MCP upstream, `web.search` is
     /// its tool `search`.
     pub fn is(&self, name: &str) -> bool {
-        let tool = match &self.resource {
-            Resource::Upstream(upstream) => {
-                name.strip_prefix(&**upstream).and_then(|rest| rest.strip_prefix('.'))
-            }
-            Resource::Memory(_) => None,
-        };
+        let tool = (self.resource.upstream())
+            .and_then(|upstream| name.strip_prefix(upstream)?.strip_prefix('.'));
         let is_tool = matches!(self.action, Action::Tool(_));
-        name == self.action.name()
-            || tool.is_some_and(|tool| tool == "*" || (is_tool && tool == &*self.tool.judged))
+        let own = if is_tool { &self.tool.judged } else { self.action.name() };
+        name == self.action.name() || tool.is_some_and(|tool| tool == "*" || tool == own)
+    }
+
+    /// What one item of the call is judged as.
+    pub fn of_item(&self, item: &Item) -> Cow<'_, Self> {
+        let mut subject = Cow::Borrowed(self);
+        if let Some((action, tool)) = item.judged_as.clone() {
+            let own = subject.to_mut();
+            (own.action, own.tool) = (action, tool);
+        }
+        if let Some(resource) = item.resource.as_ref().filter(|it| **it != self.resource) {
+            subject.to_mut().resource = resource.clone();
+        }
+        subject
     }
 }
 
@@ -89,6 +114,8 @@ pub enum Action {
     Write,
     Read,
     Delete,
+    /// A model changing what a system or a person wrote.
+    Override,
     Receive,
     /// Opening a handle.
     Reveal,
@@ -97,6 +124,8 @@ pub enum Action {
 }
 
 impl Action {
+    pub const ON_MEMORY: [Self; 3] = [Self::Write, Self::Read, Self::Delete];
+
     /// What needs none is restricted only by `forbid`s, and cannot wait for an approval.
     pub fn needs_permit(&self) -> bool {
         !matches!(self, Self::Receive | Self::Protocol)
@@ -108,6 +137,7 @@ impl Action {
             Self::Write => "write",
             Self::Read => "read",
             Self::Delete => "delete",
+            Self::Override => "override",
             Self::Receive => "receive",
             Self::Reveal => "reveal",
             Self::Protocol => "protocol",
@@ -118,6 +148,7 @@ impl Action {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Resource {
     Upstream(Name),
+    /// A native namespace, or `<upstream>/<collection>`.
     Memory(Name),
 }
 
@@ -128,6 +159,14 @@ impl Resource {
     pub fn name(&self) -> &Name {
         let (Self::Upstream(name) | Self::Memory(name)) = self;
         name
+    }
+
+    /// The upstream that it is, or is in.
+    pub fn upstream(&self) -> Option<&str> {
+        match self {
+            Self::Upstream(name) => Some(name),
+            Self::Memory(name) => name.split_once('/').map(|(upstream, _)| upstream),
+        }
     }
 
     pub fn entity_type(&self) -> &'static str {
@@ -181,11 +220,15 @@ impl Mode {
 pub struct Item {
     /// The memory key.
     pub key: Option<String>,
+    /// The keyed hash by which records name the item.
+    pub memory_key: Option<String>,
+    /// Set when the item may be in another namespace than its call.
+    pub resource: Option<Resource>,
     pub parts: Vec<Part>,
     /// Some of the content could not be scanned.
     pub unscanned: bool,
     /// Where a stored item came from.
-    pub provenance: Option<Provenance>,
+    pub provenance: Option<Arc<Provenance>>,
     /// Set when this item rides in a call to another action, as an answer to a question does.
     pub judged_as: Option<(Action, Tool)>,
 }
@@ -197,48 +240,18 @@ impl Item {
 
     /// The same item with other content.
     pub fn with_parts(&self, parts: Vec<Part>) -> Self {
-        let Self { key, unscanned, provenance, judged_as, .. } = self;
-        let (key, provenance, judged_as) = (key.clone(), provenance.clone(), judged_as.clone());
-        Self { parts, key, unscanned: *unscanned, provenance, judged_as }
+        Self {
+            parts,
+            key: self.key.clone(),
+            memory_key: self.memory_key.clone(),
+            resource: self.resource.clone(),
+            unscanned: self.unscanned,
+            provenance: self.provenance.clone(),
+            judged_as: self.judged_as.clone(),
+        }
     }
 
     pub fn arguments(&self) -> impl Iterator<Item = Arguments<'_>> {
         self.parts.iter().filter_map(Part::arguments)
-    }
-}
-
-/// The origin of one version of a memory item. The gateway assigns all of it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Provenance {
-    pub writer: Name,
-    pub author: Author,
-    pub session: String,
-    pub labels: BTreeSet<Label>,
-    pub written_at: Time,
-    /// The id of the decision record that let the write through.
-    pub record: String,
-    pub policy_version: Name,
-    pub parent_span: Option<String>,
-    pub content_hash: String,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Author {
-    #[default]
-    Model,
-    System,
-    Human,
-}
-
-impl Author {
-    pub const ALL: [Self; 3] = [Self::Model, Self::System, Self::Human];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Model => "model",
-            Self::System => "system",
-            Self::Human => "human",
-        }
     }
 }

@@ -153,9 +153,23 @@ fn line(record: &Value) -> String {
             "  outcome".into(),
             format!("of {}: {}", field("/call"), fields(&["/outcome", "/status", "/reason"])),
         ),
+        "delivery" => {
+            let versions = record.get("versions_read").and_then(Value::as_array);
+            let items = super::count(versions.map_or(0, Vec::len), "item", "items");
+            ("  delivery".into(), format!("of {}: {items}", field("/call")))
+        }
         "operator" => {
-            let object =
-                ["/agent_id", "/session", "/tool", "/approval_id", "/token_id", "/comment"];
+            let object = [
+                "/agent_id",
+                "/session",
+                "/tool",
+                "/approval_id",
+                "/token_id",
+                "/item",
+                "/label",
+                "/upstream",
+                "/comment",
+            ];
             let refused =
                 record.get("refused").map(|_| format!("  (refused: {})", field("/refused")));
             (

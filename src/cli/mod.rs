@@ -8,6 +8,7 @@ mod import;
 mod init;
 mod listing;
 mod mcp;
+mod memory;
 mod policy;
 mod pull;
 mod scan;
@@ -67,6 +68,9 @@ enum Command {
     /// Issue and revoke short-lived tokens for agents
     #[command(subcommand)]
     Token(token::Command),
+    /// See where memory items came from, confirm them, and adopt a store
+    #[command(subcommand)]
+    Memory(memory::Command),
     /// Show or reset what a session has been exposed to
     #[command(subcommand)]
     Session(control::Session),
@@ -135,6 +139,7 @@ pub fn run() -> ExitCode {
         Command::Suspend(arguments) => control::suspend(&arguments, out),
         Command::Resume(switch) => control::resume(&switch, out),
         Command::Token(command) => token::run(&command, out),
+        Command::Memory(command) => memory::run(&command, out),
         Command::Session(command) => control::session(&command, out),
         Command::Chain(command) => control::chain(&command, out),
     };

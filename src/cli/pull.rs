@@ -83,7 +83,7 @@ fn mcp_upstreams(config: &Config) -> impl Iterator<Item = &Name> {
     config
         .upstreams
         .iter()
-        .filter(|(_, upstream)| upstream.protocol == Protocol::Mcp)
+        .filter(|(_, upstream)| upstream.protocol == Protocol::Mcp && upstream.store.is_none())
         .map(|(name, _)| name)
 }
 

@@ -8,7 +8,7 @@ use toml::Spanned;
 
 use super::value::{Identifier, List};
 use super::{Origin, Secret};
-use crate::call::{Mode, Name};
+use crate::call::{Author, Label, Mode, Name};
 use crate::source::Problem;
 
 /// Whoever holds the data folder's admin token.
@@ -22,6 +22,9 @@ pub struct Agent {
     pub sessions: Sessions,
     /// It is trusted to name the end user that it acts for.
     pub asserts_user: bool,
+    pub author: Author,
+    /// Every session of its has these.
+    pub labels: BTreeSet<Label>,
     pub mode: Option<Mode>,
 }
 
@@ -88,6 +91,9 @@ pub(super) struct AgentFile {
     sessions: Sessions,
     #[serde(default)]
     asserts_user: bool,
+    author: Option<Spanned<Author>>,
+    #[serde(default)]
+    labels: List<Identifier>,
     mode: Option<Mode>,
 }
 
@@ -108,7 +114,13 @@ impl AgentFile {
             };
             Err(origin.source.error(given.span(), message))
         });
+        if let Some(author) = self.author.as_ref().filter(|it| *it.get_ref() == Author::Human) {
+            let message = "an agent is `model` or `system`; a write is `human` once it is approved";
+            return Err(origin.source.error(author.span(), message));
+        }
         Ok(Agent {
+            author: self.author.map(Spanned::into_inner).unwrap_or_default(),
+            labels: self.labels.names(),
             token: origin.secret("token", self.token_file, self.token_env)?,
             spiffe_id: spiffe_id.transpose()?,
             groups: self.groups.names(),

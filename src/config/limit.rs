@@ -107,11 +107,17 @@ impl LimitFile {
 
 impl Limit {
     fn has_a_cost(&self, config: &Config) -> bool {
-        config.upstreams.iter().any(|(name, upstream)| {
-            let all = self.actions.is_empty() || self.actions.contains(&*format!("{name}.*"));
-            let mut priced = upstream.tools.values().filter(|tool| tool.cost.is_some());
-            priced.any(|tool| all || self.actions.contains(&tool.action))
-        })
+        let priced = |action: &Action| {
+            let names = |name: &Name| matches!(name.rsplit('.').next(), Some(last) if last == "*" || last == action.name());
+            (self.actions.is_empty() || self.actions.iter().any(names))
+                && config.namespaces().any(|namespace| namespace.cost(action).is_some())
+        };
+        Action::ON_MEMORY.iter().any(priced)
+            || config.upstreams.iter().any(|(name, upstream)| {
+                let all = self.actions.is_empty() || self.actions.contains(&*format!("{name}.*"));
+                let mut priced = upstream.tools.values().filter(|tool| tool.cost.is_some());
+                priced.any(|tool| all || self.actions.contains(&tool.action))
+            })
     }
 }
 
@@ -125,15 +131,18 @@ impl Config {
     }
 
     pub fn check_namespace(&self, name: &str) -> Result<(), Problem> {
-        known(name, "a memory namespace", self.memory.keys().map(|name| &**name))
+        let stores = self.upstreams.iter().filter(|(_, upstream)| upstream.store.is_some());
+        let all = self.memory.keys().chain(stores.map(|(name, _)| name));
+        known(name, "a memory namespace", all.map(|name| &**name))
     }
 
     /// Checks a name that [`crate::call::Subject::is`] will be asked about. The lock file
     /// can give an MCP server any tool, so there [`Upstream::check_action`] has the last word.
     pub fn check_action(&self, name: &str) -> Result<(), Problem> {
         let (upstream, tool) = name.split_once('.').unwrap_or_default();
-        let unlisted = self.upstreams.get(upstream).is_some_and(|upstream| {
-            upstream.protocol == Protocol::Mcp && super::is_tool_name(tool)
+        let unlisted = self.upstreams.get(upstream).is_some_and(|upstream| match upstream.store {
+            Some(_) => Action::ON_MEMORY.iter().any(|action| action.name() == tool),
+            None => upstream.protocol == Protocol::Mcp && super::is_tool_name(tool),
         });
         let whole: Vec<_> = self.upstreams.keys().map(|name| format!("{name}.*")).collect();
         let tools = (self.upstreams.values())
@@ -149,7 +158,7 @@ impl Upstream {
     /// For a name that starts with this upstream's, once its tools are pinned.
     pub fn check_action(&self, name: &str) -> Result<(), Problem> {
         let actions = self.tools.values().chain(self.methods.values()).map(|tool| &*tool.action);
-        if self.closed && !name.ends_with(".*") {
+        if self.closed && self.store.is_none() && !name.ends_with(".*") {
             known(name, "an action", actions)
         } else {
             Ok(())

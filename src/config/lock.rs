@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use jsonschema::error::ValidationErrorKind;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::json_schema::Typer;
 use super::tool::{ToolConfig, is_tool_name};
-use super::{Config, Constraints, Protocol, Route};
+use super::{Config, Constraints, Protocol, Route, Validator};
 use crate::call::Shape;
 use crate::source::{Problem, Source};
 
@@ -73,7 +72,7 @@ impl Config {
             let Some(upstream) = config
                 .upstreams
                 .get_mut(&*name)
-                .filter(|upstream| upstream.protocol == Protocol::Mcp)
+                .filter(|upstream| upstream.protocol == Protocol::Mcp && upstream.store.is_none())
             else {
                 let message = format!(
                     "{LOCK_FILE} pins `{}`, which is no MCP upstream of the config",
@@ -121,14 +120,13 @@ fn pin(tool: ToolConfig, definition: Value, warnings: &mut Vec<Problem>) -> Tool
     typer
         .invisible
         .extend((fields.is_none() && composed).then(|| "all of its arguments".to_owned()));
-    let validator = jsonschema::options().should_validate_formats(false).build(schema);
+    let validator = Validator::new(schema.clone());
     if let Err(error) = &validator {
         let message = format!(
             "the arguments of `{}` are not validated, since its schema cannot be used: {}",
-            tool.action,
-            error.masked()
+            tool.action, error
         );
-        warnings.push(Problem::error(message.replace(char::is_control, " ")).into_warning());
+        warnings.push(Problem::error(message).into_warning());
     }
     let (input, invisible) = (Shape::Record(fields.unwrap_or_default()), typer.invisible);
     let output = definition.get("outputSchema").and_then(|schema| {
@@ -146,7 +144,7 @@ fn pin(tool: ToolConfig, definition: Value, warnings: &mut Vec<Problem>) -> Tool
 
 pub struct Pin {
     definition: Value,
-    validator: Option<jsonschema::Validator>,
+    validator: Option<Validator>,
     /// What clients expect of `structuredContent`.
     pub output: Option<(Shape, Constraints)>,
 }
@@ -166,30 +164,7 @@ impl Pin {
 
     /// The error names a place in the schema, and never quotes the arguments.
     pub fn validate(&self, arguments: &str) -> Result<(), String> {
-        let Some(validator) = &self.validator else { return Ok(()) };
-        let arguments = serde_json::from_str(arguments)
-            .map_err(|_| "a number is out of range, or a string is not Unicode".to_owned())?;
-        validator.validate(&arguments).map_err(|error| {
-            let place = error.schema_path().as_str();
-            let rule =
-                self.definition.pointer(&format!("/inputSchema{place}")).map(Value::to_string);
-            let steps: Vec<_> = place.split('/').collect();
-            let field = steps
-                .windows(2)
-                .rev()
-                .find_map(|pair| if let ["properties", name] = pair { Some(name) } else { None });
-            let (field, keyword) = (
-                field.map_or("they".into(), |name| format!("`{name}`")),
-                steps.last().unwrap_or(&""),
-            );
-            match (error.kind(), rule.filter(|rule| rule.len() < 200)) {
-                (ValidationErrorKind::Required { property }, _) => {
-                    format!("the field {property} is missing")
-                }
-                (_, Some(rule)) => format!("{field} must satisfy \"{keyword}\": {rule}"),
-                (_, None) => format!("{field} must satisfy \"{keyword}\""),
-            }
-        })
+        (self.validator.as_ref()).map_or(Ok(()), |it| it.validate(arguments.as_bytes(), "they"))
     }
 }
 

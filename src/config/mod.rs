@@ -11,6 +11,7 @@ mod issuer;
 mod json_schema;
 mod limit;
 mod lock;
+mod memory;
 mod oauth;
 mod once;
 mod openapi;
@@ -19,9 +20,13 @@ mod route;
 mod schema;
 mod secret;
 mod settings;
+mod states;
+mod store;
 mod tool;
 mod upstream;
+mod validator;
 mod value;
+mod view;
 mod whereabouts;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -39,6 +44,7 @@ pub use identity::{Agent, FIRST_OPERATOR, Operator, Peer, PeerKeys, Role, Sessio
 pub use issuer::{Holders, Issuer, Jwks};
 pub use limit::{By, Limit};
 pub use lock::{Definitions, LOCK_FILE, Lock, Pin};
+pub use memory::{Embeddings, Namespace, Owner, Tier};
 pub use oauth::{ClientAuth, OAuth};
 pub use once::Sameness;
 pub use price::Price;
@@ -48,12 +54,16 @@ pub use secret::Secret;
 pub use settings::{
     Http, Log, LogLevel, Mcp, OtlpProtocol, SessionSettings, Telemetry, Tls, Trace,
 };
+pub use states::States;
+pub use store::{Store, StoreKind};
 pub use tool::{ToolConfig, is_tool_name};
 pub use upstream::{Callee, Credential, Endpoint, Protocol, Remote, Scheme, TokenSource, Upstream};
+pub use view::{Fact, KeyTemplate, View};
 pub use whereabouts::Whereabouts;
 
 use crate::call::{Mode, Name};
 use crate::source::{Problem, Source};
+use validator::Validator;
 use value::{Address, Identifier};
 
 #[derive(Clone, Debug)]
@@ -75,6 +85,7 @@ pub struct Config {
     pub approvals: Approvals,
     pub sessions: SessionSettings,
     pub memory: BTreeMap<Name, Namespace>,
+    pub views: BTreeMap<Name, View>,
     pub checks: BTreeMap<Name, Check>,
     pub dlp: Dlp,
     pub handles: Handles,
@@ -86,20 +97,6 @@ pub struct Config {
     pub log: Log,
     pub mcp: Mcp,
     pub warnings: Vec<Problem>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Namespace {
-    #[serde(default)]
-    pub tier: Tier,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Tier {
-    #[default]
-    Persistent,
 }
 
 impl Config {
@@ -126,6 +123,10 @@ impl Config {
             return Err(source.error(file.span(), "no agent has a `spiffe_id`, so this has no use"));
         }
         let operators = origin.table(file.operators, |name, file| file.compile(name, &origin))?;
+        let sections = file.memory.keys().map(|name| (name.get_ref().0.clone(), name.span()));
+        let sections = sections.collect();
+        let memory =
+            origin.table(file.memory, |name, file| file.compile(name.span(), true, &origin))?;
         let taken = &mut BTreeSet::new();
         let mut warnings = Vec::new();
         let loopback = |port| SocketAddr::from(([127, 0, 0, 1], port));
@@ -142,14 +143,15 @@ impl Config {
                 .table(file.issuers, |name, file| file.compile(name, &agents, taken, &origin))?,
             peers: origin.table(file.peers, |name, file| file.compile(name, &agents, &origin))?,
             upstreams: origin.table(file.upstreams, |name, file| {
-                file.compile(name, &origin, &agents, &mut warnings)
+                file.compile(name, &origin, (&agents, &memory), &mut warnings)
             })?,
             limits: Vec::new(),
             approvals: file.approvals.compile(&operators, &origin)?,
             sessions: file.sessions,
             agents,
             operators,
-            memory: origin.table(file.memory, |_, namespace| Ok(namespace))?,
+            memory,
+            views: BTreeMap::new(),
             checks: origin.table(file.checks, |name, file| file.compile(name, source))?,
             dlp: Dlp::default(),
             handles: file.handles,
@@ -162,6 +164,8 @@ impl Config {
             mcp: file.mcp,
             warnings,
         };
+        config.check_memory(sections, source)?;
+        config.views = origin.table(file.views, |_, file| file.compile(&config, source))?;
         for limit in file.limits {
             config.limits.push(limit.compile(&config, &origin)?);
         }
@@ -172,16 +176,26 @@ impl Config {
     /// What is likely a mistake, and may not be.
     fn doubts(&self) -> impl Iterator<Item = Problem> {
         let by_user = self.handles.scope == Scope::User
+            || self.namespaces().any(|namespace| namespace.owner == Owner::User)
             || self.limits.iter().any(|limit| limit.by.contains(&By::User));
         let no_users = (by_user && !self.names_users()).then(|| {
-            Problem::error("handles or limits go by the end user, and only `aegis token issue --user` can name one")
+            Problem::error("handles, limits or memory go by the end user, and only `aegis token issue --user` can name one")
                 .help("set `asserts_user = true` on the agents that send `Aegis-User`, or an issuer's `user_claim`")
         });
         let in_the_clear = self.issuers.iter().filter(|(_, issuer)| {
             matches!(&issuer.jwks, Jwks::Url { url, .. } if url.scheme() == "http"
                 && !matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")))
         });
-        no_users.into_iter().chain(in_the_clear.map(|(name, _)| {
+        let (known, held) =
+            (self.labels(), self.namespaces().filter_map(|it| it.quarantine.as_ref()));
+        let unknown_labels = held.flatten().filter_map(move |label| {
+            let problem = Problem::error(format!(
+                "`quarantine` has `{label}`, which nothing gives a session"
+            ));
+            (self.peers.is_empty() && !known.contains(&**label))
+                .then(|| problem.suggest(label, known.iter().copied()))
+        });
+        no_users.into_iter().chain(unknown_labels).chain(in_the_clear.map(|(name, _)| {
             Problem::error(format!("the keys of `{name}` come over plain HTTP, so whoever is on the way can forge its tokens"))
         }))
     }
@@ -246,7 +260,9 @@ struct File {
     #[serde(default)]
     upstreams: Table<upstream::UpstreamFile>,
     #[serde(default)]
-    memory: Table<Namespace>,
+    memory: Table<memory::NamespaceFile>,
+    #[serde(default)]
+    views: Table<view::ViewFile>,
     #[serde(default)]
     checks: Table<check::CheckFile>,
     #[serde(default)]

@@ -1,5 +1,6 @@
 //! The small sections, which set limits and tune the process.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU8;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use toml::Spanned;
 
 use super::Origin;
 use super::value::{WebUrl, duration, size};
+use crate::call::Label;
 use crate::source::{Problem, Source};
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -64,19 +66,26 @@ pub struct Mcp {
     pub allowed_origins: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct SessionSettings {
     /// How long an idle session keeps its labels and its chain.
     #[serde(deserialize_with = "duration")]
     pub retention: Duration,
     pub max_chain_depth: NonZeroU8,
+    /// Labels that only a harness reports.
+    #[serde(deserialize_with = "super::value::names")]
+    pub labels: BTreeSet<Label>,
 }
 
 impl Default for SessionSettings {
     fn default() -> Self {
         let retention = Duration::from_secs(30 * 24 * 3600);
-        Self { retention, max_chain_depth: NonZeroU8::MIN.saturating_add(4) }
+        Self {
+            retention,
+            max_chain_depth: NonZeroU8::MIN.saturating_add(4),
+            labels: BTreeSet::new(),
+        }
     }
 }
 

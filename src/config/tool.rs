@@ -9,7 +9,8 @@ use toml::Spanned;
 
 use super::once::SamenessFile;
 use super::value::{Identifier, List};
-use super::{Constraints, Pin, Price, Protocol, Route, Sameness};
+use super::view::FactFile;
+use super::{Constraints, Fact, Namespace, Pin, Price, Protocol, Route, Sameness};
 use crate::call::{Field, Label, Name, Shape};
 use crate::source::{Problem, Source};
 
@@ -34,6 +35,7 @@ pub struct ToolConfig {
     pub one_at_a_time: Option<Sameness>,
     /// A session that gets its reply gains these.
     pub labels: BTreeSet<Label>,
+    pub facts: BTreeMap<Name, Fact>,
     /// A record. Path parameters that `input` leaves out are in it as strings.
     pub input: Shape,
     /// An upstream may look for fields of `input` in the body, so that must be JSON or a form.
@@ -54,6 +56,7 @@ impl ToolConfig {
             once: None,
             one_at_a_time: None,
             labels: BTreeSet::new(),
+            facts: BTreeMap::new(),
             input: Shape::Record(Vec::new()),
             fields_in_body: false,
             invisible: Vec::new(),
@@ -98,6 +101,7 @@ impl ToolConfig {
         self.fields_in_body = (self.fields_in_body || declared.fields_in_body) && !declared.opaque;
         (self.cost, self.opaque, self.labels) = (declared.cost, declared.opaque, declared.labels);
         (self.once, self.one_at_a_time) = (declared.once, declared.one_at_a_time);
+        self.facts = declared.facts;
     }
 }
 
@@ -121,6 +125,8 @@ pub(super) struct ToolFile {
     input: BTreeMap<String, Spanned<toml::Value>>,
     #[serde(default)]
     opaque: bool,
+    #[serde(default)]
+    memory: BTreeMap<Identifier, FactFile>,
 }
 
 impl ToolFile {
@@ -131,6 +137,7 @@ impl ToolFile {
         (protocol, timeout): (Protocol, Duration),
         name: &Spanned<String>,
         operation: Option<ToolConfig>,
+        memory: &BTreeMap<Name, Namespace>,
         source: &Source,
     ) -> Result<ToolConfig, Problem> {
         let complain = |message| Err(source.error(name.span(), message));
@@ -195,6 +202,10 @@ impl ToolFile {
             opaque: self.opaque,
             ..bare
         });
+        for (name, file) in self.memory {
+            let input = (protocol == Protocol::Http).then_some(&tool.input);
+            tool.facts.insert(name.0, file.compile(input, memory, source)?);
+        }
         Ok(tool)
     }
 }
@@ -219,7 +230,7 @@ fn add_field(
     Ok(())
 }
 
-fn shape(value: &toml::Value, complain: Complain<'_>) -> Result<Shape, Problem> {
+pub(super) fn shape(value: &toml::Value, complain: Complain<'_>) -> Result<Shape, Problem> {
     const TYPES: &str = "use \"string\", \"integer\", \"decimal\", \"boolean\", a list such as \
                          [\"string\"], or a table; a key such as \"note?\" makes a field optional";
     match value {

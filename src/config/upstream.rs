@@ -10,9 +10,10 @@ use toml::Spanned;
 
 use super::command::{Command, Variable};
 use super::oauth::OAuthFile;
+use super::store::{Collections, Kind};
 use super::tool::{MCP_ACTIONS, ToolConfig, ToolFile};
 use super::value::{Identifier, List, Period, WebUrl};
-use super::{Agent, OAuth, Origin, Secret, openapi};
+use super::{Agent, Namespace, OAuth, Origin, Secret, Store, openapi};
 use crate::call::{Label, Mode, Name};
 use crate::source::{Problem, Source};
 
@@ -34,12 +35,18 @@ pub struct Upstream {
     pub tools: BTreeMap<Name, ToolConfig>,
     /// MCP's other actions, by their methods.
     pub methods: BTreeMap<Name, ToolConfig>,
+    /// Its calls are then those of memory, and it has no tools.
+    pub store: Option<Store>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+impl Upstream {
+    pub fn is_http_tool(&self) -> bool {
+        self.protocol == Protocol::Http && self.store.is_none()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
-    #[default]
     Http,
     Mcp,
 }
@@ -89,7 +96,7 @@ pub enum Scheme {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct UpstreamFile {
-    kind: Option<Protocol>,
+    kind: Option<Kind>,
     mode: Option<Mode>,
     timeout: Option<Period>,
     stream_timeout: Option<Period>,
@@ -117,6 +124,11 @@ pub(super) struct UpstreamFile {
     shared: Option<Spanned<bool>>,
     max_sessions: Option<Spanned<std::num::NonZeroU16>>,
     session_timeout: Option<Spanned<Period>>,
+
+    undo: Option<Spanned<bool>>,
+    undo_retention: Option<Spanned<Period>>,
+    #[serde(default)]
+    collections: Collections,
 }
 
 impl UpstreamFile {
@@ -124,7 +136,7 @@ impl UpstreamFile {
         mut self,
         name: &Spanned<Identifier>,
         origin: &Origin<'_>,
-        agents: &BTreeMap<Name, Agent>,
+        (agents, memory): (&BTreeMap<Name, Agent>, &BTreeMap<Name, Namespace>),
         warnings: &mut Vec<Problem>,
     ) -> Result<Upstream, Problem> {
         let (source, upstream) = (origin.source, &name.get_ref().0);
@@ -132,12 +144,15 @@ impl UpstreamFile {
             let message = "an upstream's name has no `.` or `:`, and `v1` is the native API's";
             return Err(source.error(name.span(), message));
         }
-        let protocol = self.kind.unwrap_or(if self.command.is_some() {
-            Protocol::Mcp
-        } else {
-            Protocol::Http
+        let usual = if self.command.is_some() { Kind::Mcp } else { Kind::Http };
+        let (protocol, store) = self.kind.unwrap_or(usual).split();
+        self.refuse_idle_keys(protocol, store.is_some(), source)?;
+        let store = store.map(|kind| {
+            let undo =
+                (self.undo.take().is_some_and(Spanned::into_inner), self.undo_retention.take());
+            Store::compile(kind, undo, std::mem::take(&mut self.collections), origin)
         });
-        self.refuse_idle_keys(protocol, source)?;
+        let store = store.transpose()?;
         let endpoint = match (self.url.take(), self.command.take()) {
             (Some(url), None) => Endpoint::Remote(self.remote(url, protocol, origin)?),
             (None, Some(words)) => Endpoint::Command(self.command(words, origin)?),
@@ -168,6 +183,7 @@ impl UpstreamFile {
                 (protocol, timeout),
                 &name,
                 tools.remove(name.get_ref().as_str()),
+                memory,
                 source,
             )?;
             if let Some(other) =
@@ -179,7 +195,8 @@ impl UpstreamFile {
             }
             tools.insert(name.into_inner().into(), tool);
         }
-        let methods = MCP_ACTIONS.into_iter().filter(|_| protocol == Protocol::Mcp);
+        let methods =
+            MCP_ACTIONS.into_iter().filter(|_| protocol == Protocol::Mcp && store.is_none());
         Ok(Upstream {
             protocol,
             endpoint,
@@ -189,16 +206,22 @@ impl UpstreamFile {
             callee,
             stream_timeout: self.stream_timeout.map_or(Duration::from_secs(300), |period| period.0),
             allow_encoded_slashes: self.allow_encoded_slashes.is_some_and(Spanned::into_inner),
-            closed: !tools.is_empty(),
+            closed: !tools.is_empty() || store.is_some(),
             pinned: false,
             tools,
             methods: methods
                 .map(|method| (method.into(), ToolConfig::of_method(upstream, method)))
                 .collect(),
+            store,
         })
     }
 
-    fn refuse_idle_keys(&self, protocol: Protocol, source: &Source) -> Result<(), Problem> {
+    fn refuse_idle_keys(
+        &self,
+        protocol: Protocol,
+        is_store: bool,
+        source: &Source,
+    ) -> Result<(), Problem> {
         fn at<T>(key: &Option<Spanned<T>>) -> Option<std::ops::Range<usize>> {
             key.as_ref().map(Spanned::span)
         }
@@ -219,7 +242,19 @@ impl UpstreamFile {
             .or(at(&self.shared))
             .or(at(&self.max_sessions))
             .or(at(&self.session_timeout));
+        let of_store = at(&self.undo).or(at(&self.undo_retention)).or(self
+            .collections
+            .keys()
+            .next()
+            .map(Spanned::span));
+        let of_tools = (self.tools.keys().next().map(Spanned::span))
+            .or(at(&self.openapi))
+            .or(at(&self.allow_encoded_slashes))
+            .or(at(&self.agent))
+            .or(at(&self.remote_agent));
         let needs = [
+            (of_store, is_store, "the `kind` of a memory store"),
+            (of_tools, !is_store, "tools, which a memory store has not"),
             (of_url, self.url.is_some(), "a `url`"),
             (of_command, self.command.is_some(), "a `command`"),
             (at(&self.command), protocol == Protocol::Mcp, "`kind = \"mcp\"`"),

@@ -94,6 +94,14 @@ pub(super) fn size<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error
         .ok_or_else(|| D::Error::custom(format!("expected {EXPECTED}")))
 }
 
+#[derive(Deserialize)]
+#[serde(transparent)]
+pub(super) struct Size(#[serde(deserialize_with = "size")] pub usize);
+
+pub(super) fn names<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeSet<Name>, D::Error> {
+    List::<Identifier>::deserialize(from).map(List::names)
+}
+
 /// A duration that may be zero.
 pub(super) fn pause<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
     let text = from.deserialize_any(Spelling("a duration such as \"30s\""))?;
@@ -103,7 +111,7 @@ pub(super) fn pause<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::E
     }
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "Number")]
 pub(super) struct Amount(pub Cost);
 

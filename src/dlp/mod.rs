@@ -93,7 +93,7 @@ impl Scanner {
     pub fn lens(&self, place: Option<(&Resource, &str)>) -> Lens<'_> {
         let applies = |(resource, tool): &(Resource, Option<_>)| {
             place.is_some_and(|place| {
-                resource == place.0 && tool.as_deref().is_none_or(|tool: &str| tool == place.1)
+                (resource == place.0 || matches!(resource, Resource::Upstream(name) if place.0.upstream() == Some(name))) && tool.as_deref().is_none_or(|tool: &str| tool == place.1)
             })
         };
         let fields = self.config.fields.iter();

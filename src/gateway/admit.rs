@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use super::case::Case;
-use super::{Gateway, Sent, Target};
+use super::{Gateway, Preparation, Sent, Target};
 use crate::approval::{Approval, Status};
-use crate::call::{ApprovalId, Call, Code, Decision, Details, Item, Numbers, Refusal, Verdict};
+use crate::call::{
+    ApprovalId, Author, Call, Code, Cost, Decision, Details, Item, Numbers, Refusal, Resource,
+    Verdict,
+};
 use crate::config::Protocol;
 use crate::limits::{self, Booking, First, KeptReply, Lane, Meter, Obstacle, Ticket};
 use crate::trace::{Claim, ClaimSort, DecisionRecord};
@@ -63,8 +66,8 @@ impl Gateway {
                 admission.ticket =
                     self.reserve(call, &mut case.record, Lane::Excess, Vec::new()).ok();
             }
-            let prepared = target.prepare(&case.record).await;
-            case.record.versions = prepared.inspect_err(|_| case.record.enforced = true)?;
+            let prepared = target.prepare(&mut Preparation::new(self, call, case)).await;
+            prepared.inspect_err(|_| case.record.enforced = true)?;
             Ok(admission)
         };
         let admitted = admitted.await;
@@ -75,7 +78,11 @@ impl Gateway {
                 record.handles.closed =
                     inspection.handles.len().saturating_sub(inspection.values.len());
             }
-            Err(Halt::Refused(refusal)) => overrule(record, refusal),
+            Err(Halt::Refused(refusal)) => {
+                // The record of a call that goes no further must not seem to have taken anything.
+                (record.versions, record.limits, record.claims) = Default::default();
+                overrule(record, refusal);
+            }
             Err(_) => {}
         }
         admitted
@@ -97,6 +104,9 @@ impl Gateway {
             (record.cost, admission.meter) = limits::estimate(tool, item)?;
             claims = limits::claims_of(tool, subject, (&sent.head.headers, item), &self.keys, now)?;
         }
+        let on_memory =
+            call.subjects().filter_map(|it| self.config.namespace(&it.resource)?.cost(&it.action));
+        record.cost = on_memory.chain(record.cost).reduce(Cost::plus);
         // Nobody is asked to approve what has been done already.
         if let Some(once) = claims.iter().find(|claim| claim.sort == ClaimSort::Once) {
             let is_http =
@@ -130,6 +140,9 @@ impl Gateway {
                 return Err(Halt::Stale);
             }
             record.approvers = approval.votes.iter().map(|vote| vote.by.clone()).collect();
+            if matches!(subject.resource, Resource::Memory(_)) {
+                record.author = Author::Human;
+            }
             let names: Vec<_> = record.approvers.iter().map(|by| &*by.operator).collect();
             let reason = format!("approved by {}", names.join(" and "));
             lift(
@@ -149,7 +162,7 @@ impl Gateway {
         lane: Lane,
         claims: Vec<Claim>,
     ) -> Result<Ticket, Obstacle> {
-        let (cost, limits) = (record.cost.unwrap_or_default(), self.limits.charges(&call.subject));
+        let (cost, limits) = (record.cost.unwrap_or_default(), self.limits.charges(call));
         let booking = Booking { time: record.time, lane, cost, limits, claims };
         let ticket = self.limits.reserve(booking, &call.subject.caller.spent)?;
         if let Some(Booking { limits, claims, .. }) = ticket.booking() {

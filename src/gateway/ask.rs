@@ -142,8 +142,13 @@ impl Gateway {
             found.intersection(&kinds).filter(is_hidden).map(|kind| kind.0.into()).collect();
 
         let mut sanitize = |item: &Item| {
-            let mut clean =
-                self.vault.mint.sanitize(item, &kinds, &judge.lens, caller, Spelling::Bracketed)?;
+            let mut clean = self.vault.mint.sanitize(
+                item,
+                &kinds,
+                &judge.lens_of(item),
+                caller,
+                Spelling::Bracketed,
+            )?;
             issued.append(&mut clean.issued);
             Ok::<_, Refusal>(clean.item)
         };

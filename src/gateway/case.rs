@@ -8,7 +8,7 @@ use super::{Arrival, Gateway, record, unblocking};
 use crate::call::{Call, Code, Item, Mode, Part, Refusal, Subject};
 use crate::clock::Time;
 use crate::dlp::Swap;
-use crate::policy::PolicySet;
+use crate::policy::{PolicySet, could_allow};
 use crate::trace::DecisionRecord;
 
 /// A call that has been decided.
@@ -25,7 +25,8 @@ impl Gateway {
         if let Err(failure) = self.recall_session(&mut call.subject).await {
             call.flaw = Some(failure);
         }
-        if let Err(bar) = self.bar(&call.subject, now) {
+        let barred = call.subjects().find_map(|subject| self.bar(&subject, now).err());
+        if let Some(bar) = barred {
             (call.flaw, call.subject.mode) = (Some(bar), Mode::Enforce);
         }
         if !(policies.limits_read().is_empty() && call.subject.caller.spent.is_empty()) {
@@ -37,8 +38,19 @@ impl Gateway {
         if inspection.flaw.is_none() && inspection.permitted().next().is_some() {
             inspection.flaw = Box::pin(self.look_up(&mut inspection, &call.subject)).await.err();
         }
+        let tool = policies.tool(&call.subject.action, &call.subject.resource);
+        let mut facts_read = Vec::new();
+        if let Some(tool) = tool.filter(|tool| !tool.facts.is_empty() && inspection.flaw.is_none())
+        {
+            match Box::pin(self.facts(tool, call, &judge, &inspection)).await {
+                Ok(found) => (Arc::make_mut(&mut call.subject.caller).facts, facts_read) = found,
+                Err(refusal) => inspection.flaw = Some(refusal),
+            }
+        }
+        let judge = self.judge_of(&call.subject, &policies, now);
         let judged = unblocking(&call.items, || judge.judge(call, &inspection));
-        let record = record::describe(call, &judged, &policies, &self.keys, arrival.link, now);
+        let mut record = record::describe(call, &judged, &policies, &self.keys, arrival.link, now);
+        (record.parent_call, record.facts_read) = (arrival.parent, facts_read);
         Case { policies, inspection, judged, record }
     }
 
@@ -48,6 +60,12 @@ impl Gateway {
         self.suspensions
             .check(subject, || self.keys.session(&caller.agent, caller.session.as_deref()))?;
         caller.check_token(now).and_then(|()| caller.credential.check(subject))
+    }
+
+    /// False if the call would be refused whatever its content, so that none need be taken in.
+    pub fn could_pass(&self, subject: &Subject) -> bool {
+        self.bar(subject, Time::now()).is_ok()
+            && (subject.mode == Mode::Shadow || could_allow(subject, &self.policies.load()))
     }
 
     /// An operator's own words, in the form that is fit to record.

@@ -24,8 +24,14 @@ pub fn all_sessions(keys: &Keys, agent: &str) -> String {
 }
 
 impl Gateway {
-    /// Gives the caller the labels and the chain of its session.
+    /// Gives the caller its agent's author and labels, and the labels and the chain of its session.
     pub(super) async fn recall_session(&self, subject: &mut Subject) -> Result<(), Refusal> {
+        let agent = self.config.agents.get(&subject.caller.agent);
+        if let Some(agent) = agent.filter(|it| !(it.author.is_model() && it.labels.is_empty())) {
+            let caller = Arc::make_mut(&mut subject.caller);
+            caller.author = agent.author;
+            caller.labels.extend(agent.labels.iter().cloned());
+        }
         if !self.sessions.any_marked() {
             return Ok(());
         }

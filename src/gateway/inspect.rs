@@ -77,7 +77,8 @@ impl Judge<'_> {
                 count += usize::from(handles.insert(handle));
                 None
             };
-            item.parts.iter().for_each(|part| drop(self.lens.scan(part, &mut visit)));
+            let lens = self.lens_of(item);
+            item.parts.iter().for_each(|part| drop(lens.scan(part, &mut visit)));
             if count > MAX_HANDLES {
                 let reason = format!("the call has more than {MAX_HANDLES} handles");
                 inspection.flaw = Some(Refusal::new(Code::TooLarge, reason));

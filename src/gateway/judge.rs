@@ -11,7 +11,7 @@ use crate::clock::Time;
 use crate::dlp::{Lens, Sighting, Spelling, Swap};
 use crate::handles::{Mint, Values};
 use crate::json::Scaled;
-use crate::policy::{Opening, PolicySet, Question, decide};
+use crate::policy::{Opening, PolicySet, Question, as_if_written, decide};
 
 /// Of values put in place of handles in one item. One handle can be repeated many times.
 const MAX_OPENED: usize = 8 << 20;
@@ -121,7 +121,7 @@ impl Judge<'_> {
     }
 
     /// Puts its value in place of each handle that may be opened.
-    fn open<'i>(
+    pub fn open<'i>(
         &self,
         index: usize,
         item: Cow<'i, Item>,
@@ -150,7 +150,7 @@ impl Judge<'_> {
                 && Scaled::parse(&digits, 0).is_some();
             Some(if is_number { Swap::Number(digits) } else { Swap::Text(value.clone()) })
         };
-        let opened = self.lens.rewrite_item(&item, visit).map_err(|_| {
+        let opened = self.lens_of(&item).rewrite_item(&item, visit).map_err(|_| {
             Refusal::new(
                 Code::Malformed,
                 "the content would not be well formed with its handles opened",
@@ -173,8 +173,13 @@ impl Judge<'_> {
     ) -> (Verdict, Option<(Item, Values)>) {
         let attempt = |spelling| {
             let caller = &self.subject.caller;
-            let clean =
-                self.mint.sanitize(sent, &verdict.sanitized, &self.lens, caller, spelling)?;
+            let clean = self.mint.sanitize(
+                sent,
+                &verdict.sanitized,
+                &self.lens_of(sent),
+                caller,
+                spelling,
+            )?;
             let item = self.open(index, Cow::Owned(clean.item), inspection)?.into_owned();
             self.keeps_schema(opened, &item)?;
             Ok::<_, Refusal>((item, clean.issued, clean.dlp))
@@ -238,7 +243,11 @@ impl Judge<'_> {
 
     fn decide(&self, item: &Item, dlp: &BTreeSet<Kind>) -> Verdict {
         let question = Question { subject: &self.subject_of(item), item, dlp, opening: None };
-        decide(&question, self.policies, self.now)
+        let verdict = decide(&question, self.policies, self.now);
+        let is_filter = matches!(question.subject.action, Action::Read | Action::Delete);
+        let sanitized = (is_filter && !dlp.is_empty())
+            .then(|| as_if_written(&question, self.policies, self.now));
+        sanitized.flatten().into_iter().fold(verdict, Verdict::and)
     }
 
     pub fn input(&self, subject: &Subject) -> Option<&Shape> {
@@ -246,7 +255,14 @@ impl Judge<'_> {
     }
 
     pub fn subject_of(&self, item: &Item) -> Cow<'_, Subject> {
-        let own = |(action, tool)| Cow::Owned(Subject { action, tool, ..self.subject.clone() });
-        item.judged_as.clone().map_or(Cow::Borrowed(self.subject), own)
+        self.subject.of_item(item)
+    }
+
+    /// An item in another namespace has that one's field rules.
+    pub fn lens_of(&self, item: &Item) -> Cow<'_, Lens<'_>> {
+        match item.resource.as_ref().filter(|resource| **resource != self.subject.resource) {
+            Some(resource) => Cow::Owned(self.lens.scanner.lens(Some((resource, "")))),
+            None => Cow::Borrowed(&self.lens),
+        }
     }
 }

@@ -5,9 +5,11 @@ mod ask;
 mod case;
 mod delegate;
 mod exchange;
+mod facts;
 mod hold;
 mod inspect;
 mod judge;
+mod prepare;
 mod record;
 mod refusals;
 
@@ -21,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 pub use delegate::all_sessions;
 pub use exchange::Exchange;
 pub use hold::Held;
+pub use prepare::Preparation;
 pub use refusals::Refusals;
 
 use crate::approval::Approvals;
@@ -31,10 +34,12 @@ use crate::dlp::Scanner;
 use crate::handles::Vault;
 use crate::keys::Keys;
 use crate::limits::{Limits, Replies};
+use crate::memory::Memory;
 use crate::policy::PolicySet;
 use crate::session::{Sessions, Suspensions};
+use crate::stores::Register;
 use crate::telemetry::{Link, Span, Telemetry};
-use crate::trace::{DecisionRecord, OutcomeRecord, Receipt, Trace, Versions};
+use crate::trace::{DecisionRecord, OutcomeRecord, Receipt, Trace};
 use admit::Halt;
 
 #[derive(Debug)]
@@ -43,6 +48,8 @@ pub struct Gateway {
     pub policies: ArcSwap<PolicySet>,
     pub scanner: Scanner,
     pub vault: Vault,
+    pub memory: Memory,
+    pub register: Register,
     pub sessions: Sessions,
     pub suspensions: Suspensions,
     pub approvals: Approvals,
@@ -68,9 +75,9 @@ pub trait Target {
     /// Runs before the record is written, and names the versions that the call reads and writes.
     fn prepare(
         &mut self,
-        _record: &DecisionRecord,
-    ) -> impl Future<Output = Result<Versions, Refusal>> + Send {
-        std::future::ready(Ok(Versions::default()))
+        _: &mut Preparation<'_>,
+    ) -> impl Future<Output = Result<(), Refusal>> + Send {
+        std::future::ready(Ok(()))
     }
 
     /// `changed` takes the place of the call's items, if they were opened or sanitized.
@@ -118,6 +125,8 @@ pub struct Arrival {
     pub approval: Option<ApprovalId>,
     /// It was resumed from another session. A hold would not see what becomes of its own meanwhile.
     pub from_elsewhere: bool,
+    /// For a call that the gateway makes itself, the record of the call that needs it.
+    pub parent: Option<u64>,
 }
 
 /// What became of a call.
@@ -187,7 +196,7 @@ impl Gateway {
                 answer = target.forward(case.judged.changed.take(), &receipt, &mut exchange) => answer?,
                 refusal = suspended => return Err(refusal),
             };
-            exchange.take_labels().await.map(|()| answer)
+            exchange.release().await.map(|()| answer)
         };
         let answer = answer.await.map_err(|failure| exchange.fail(failure));
         let decision = exchange.decision();
@@ -208,14 +217,12 @@ impl Gateway {
             link,
             approval: None,
             from_elsewhere: false,
+            parent: None,
         }
     }
 
     fn upstream(&self, resource: &Resource) -> Option<&Upstream> {
-        self.config
-            .upstreams
-            .get(resource.name())
-            .filter(|_| matches!(resource, Resource::Upstream(_)))
+        self.config.upstreams.get(resource.upstream()?)
     }
 
     fn count(&self, record: &DecisionRecord, latency: Option<Duration>) {

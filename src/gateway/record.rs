@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::inspect::Inspection;
 use super::judge::Judged;
 use crate::call::{
-    Action, Call, Code, Item, Mode, Name, Part, Refusal, Shape, Subject, Unread, Verdict,
-    vocabulary,
+    Action, Author, Call, Code, Item, Mode, Name, Part, Provenance, Refusal, Shape, Subject,
+    Unread, Verdict, vocabulary,
 };
 use crate::clock::Time;
 use crate::handles::Mint;
@@ -29,8 +29,9 @@ pub(super) fn describe(
 ) -> DecisionRecord {
     let Subject { caller, action, resource, tool, mode } = &call.subject;
     let declared = policies.tool(action, resource);
-    let memory_key =
-        |key: &String| keys.hash("memory key", [resource.name().as_bytes(), key.as_bytes()]);
+    let also =
+        call.subjects().skip(1).map(|it| format!("{} {}", it.action.name(), it.resource.uid()));
+    let changes_memory = matches!(action, Action::Write | Action::Delete);
     let enforced = *mode == Mode::Enforce;
     DecisionRecord {
         action: action.name().into(),
@@ -43,7 +44,9 @@ pub(super) fn describe(
         session: Some(keys.session(&caller.agent, caller.session.as_deref())),
         credential: caller.credential.name(),
         groups: caller.groups.clone(),
-        memory_key: call.items.first().and_then(|item| item.key.as_ref()).map(memory_key),
+        memory_key: call.items.first().and_then(|item| item.memory_key.clone()),
+        also: also.collect(),
+        author: if changes_memory { caller.author } else { Author::Model },
         dlp: judged.dlp.clone(),
         unscanned: call.items.iter().any(|item| item.unscanned),
         unscanned_parts: unread(&call.items),
@@ -54,6 +57,21 @@ pub(super) fn describe(
         spent: caller.spent.clone(),
         arguments: arguments(call, declared.map(|tool| &tool.input), keys),
         ..blank(Some(caller.agent.clone()), judged.verdict.clone(), policies, link, now)
+    }
+}
+
+/// What a call's record gives to an item that it writes. The record's id is still to be added.
+pub(super) fn provenance(record: &DecisionRecord, item: &Item, keys: &Keys) -> Provenance {
+    Provenance {
+        writer: record.agent_id.clone().unwrap_or_default(),
+        author: record.author,
+        session: record.session.clone().unwrap_or_default(),
+        labels: record.labels.clone(),
+        written_at: record.time,
+        policy_version: record.policy_version.clone(),
+        parent_span: record.parent_span.clone(),
+        content_hash: content_hash(std::slice::from_ref(item), keys),
+        ..Provenance::default()
     }
 }
 
@@ -146,7 +164,11 @@ fn blank(
         session: None,
         user: None,
         call: None,
+        parent_call: None,
         memory_key: None,
+        also: Vec::new(),
+        author: Author::Model,
+        facts_read: Vec::new(),
         dlp: BTreeSet::new(),
         unscanned: false,
         unscanned_parts: Vec::new(),

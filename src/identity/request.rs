@@ -27,7 +27,10 @@ pub(super) fn presented_tokens(headers: &HeaderMap) -> Vec<Vec<u8>> {
         pair.split_once(':')
             .map(|(user, password)| if password.is_empty() { user } else { password }.into())
     };
-    let keys = headers.get_all(API_KEY).iter().map(|value| value.as_bytes().trim_ascii().to_vec());
+    // Qdrant's client has a header of its own. Beside another, it is an upstream's key.
+    let is_alone = !headers.contains_key(AUTHORIZATION) && !headers.contains_key(API_KEY);
+    let name = if is_alone { HeaderName::from_static("api-key") } else { API_KEY };
+    let keys = headers.get_all(name).iter().map(|value| value.as_bytes().trim_ascii().to_vec());
     headers
         .get_all(AUTHORIZATION)
         .iter()

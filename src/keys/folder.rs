@@ -34,6 +34,10 @@ impl Layout {
         Folder { path: self.0.join("journal"), format: "aegis-journal 1" }
     }
 
+    pub fn blobs(&self) -> PathBuf {
+        self.0.join("blobs")
+    }
+
     pub fn index(&self) -> PathBuf {
         self.0.join("index/store")
     }
@@ -163,7 +167,7 @@ fn reachable(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
-fn make_folder(path: &Path) -> io::Result<()> {
+pub fn make_folder(path: &Path) -> io::Result<()> {
     if path.is_dir() {
         return Ok(());
     }

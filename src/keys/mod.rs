@@ -12,7 +12,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 use ring::signature::Ed25519KeyPair;
 use ring::{aead, hkdf, hmac};
 
-pub use folder::{DataFolder, Layout};
+pub use folder::{DataFolder, Layout, make_folder};
 
 use crate::segment::{sha256, write_durably};
 use crate::source::Problem;

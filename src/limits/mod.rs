@@ -21,7 +21,7 @@ pub use price::{Meter, estimate};
 pub use rebuild::Rebuild;
 pub use replies::{KeptReply, Replies};
 
-use crate::call::{Name, Spent, Subject};
+use crate::call::{Call, Name, Spent, Subject};
 use crate::clock::Time;
 use crate::config::{By, Config, Limit};
 use crate::keys::Keys;
@@ -55,10 +55,12 @@ impl Limits {
     }
 
     /// The counters that a call is charged to.
-    pub fn charges(&self, subject: &Subject) -> Vec<Charge> {
+    pub fn charges(&self, call: &Call) -> Vec<Charge> {
+        let subject = &call.subject;
+        let is_named = |name: &Name| call.subjects().any(|subject| subject.is(name));
         let is_for = |limit: &&Limit| {
             subject.action.needs_permit()
-                && (limit.actions.is_empty() || limit.actions.iter().any(|name| subject.is(name)))
+                && (limit.actions.is_empty() || limit.actions.iter().any(is_named))
         };
         let each = |limit: &Limit| {
             let id = limit.id.clone();

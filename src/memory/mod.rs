@@ -1,124 +1,90 @@
-//! The `persistent` tier: versioned items with provenance.
+//! The native tiers. Each is made of items whose versions have provenance.
 //!
-//! `memory/HASH` holds an item's newest version number, and `memory/HASH/VERSION` that version. A
-//! delete is a version too, so numbers never repeat.
+//! | Key in the store | Holds |
+//! |---|---|
+//! | `head/HASH` | An item's version numbers. It stays, so that they never repeat |
+//! | `version/HASH/N` | One version, with its key. A log's entries are the versions of one item |
+//! | `listed/NAMESPACE/OWNER/FOLDERS/HASH` | Nothing; it is there while the item is |
+//! | `quarantine/REF` | What waits for a person |
+//! | `checkpoint/ID/NAMESPACE` | A session's scratch items |
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
+mod address;
+mod blobs;
+mod checkpoint;
+mod read;
+mod review;
+mod scratch;
+mod vectors;
+mod version;
+mod write;
 
-use bytes::Bytes;
-use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
-use crate::call::{Name, Provenance};
+pub use address::{Address, MAX_KEY, Reference, owner_of};
+pub use blobs::{Blob, Content, Descriptor};
+pub use checkpoint::Checkpoint;
+pub use read::{Absence, Found, Sight, Wanted};
+pub use review::Waiting;
+pub use vectors::{Filter, Vector};
+pub use version::{End, Version};
+pub use write::{Batch, Condition, Operation, Step, Verb};
+
+use crate::call::{Code, Name, Refusal};
 use crate::clock::Time;
-use crate::state::{Change, Condition, Entry, Error, Operation, Revision, Store};
-use crate::trace::Receipt;
-
-const LOCKS: usize = 1024;
+use crate::config::{Config, Namespace, Tier};
+use crate::keys::Keys;
+use crate::state::Store;
+use crate::sync::{Turns, lock};
+use blobs::Blobs;
+use scratch::Scratch;
+use vectors::Vectors;
 
 #[derive(Debug)]
 pub struct Memory {
+    config: Arc<Config>,
+    keys: Arc<Keys>,
     store: Arc<dyn Store>,
     /// Writes to one key take turns, so that a record can name the version that it will write.
-    locks: Vec<Arc<Mutex<()>>>,
-    hasher: RandomState,
-}
-
-/// An item as it stands, and for a writer its turn to change it.
-#[derive(Debug)]
-pub struct Slot {
-    /// The newest version's number, or 0 for an item that was never written.
-    pub newest: u64,
-    hashed_key: String,
-    revision: Option<Revision>,
-    _turn: Option<OwnedMutexGuard<()>>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ItemVersion {
-    pub namespace: Name,
-    pub key: String,
-    pub version: u64,
-    pub provenance: Provenance,
-    pub expires_at: Option<Time>,
-    /// The JSON as it was written. It is empty in a version that deletes.
-    #[serde(skip)]
-    pub value: Bytes,
+    turns: Turns,
+    scratch: HashMap<Name, Mutex<Scratch>>,
+    vectors: HashMap<Name, Arc<Vectors>>,
+    blobs: Blobs,
 }
 
 impl Memory {
-    pub fn new(store: Arc<dyn Store>) -> Self {
-        let locks = std::iter::repeat_with(Arc::default).take(LOCKS).collect();
-        Self { store, locks, hasher: RandomState::new() }
+    pub fn new(
+        config: Arc<Config>,
+        keys: Arc<Keys>,
+        store: Arc<dyn Store>,
+        blobs: PathBuf,
+    ) -> Self {
+        let (mut scratch, mut vectors) = (HashMap::new(), HashMap::new());
+        for (name, namespace) in &config.memory {
+            match namespace.tier {
+                Tier::Scratch { sliding, max_bytes, .. } => {
+                    scratch.insert(name.clone(), Scratch::new(sliding, max_bytes).into());
+                }
+                Tier::Vector { dimensions, .. } => {
+                    vectors.insert(name.clone(), Vectors::new(dimensions).into());
+                }
+                _ => {}
+            }
+        }
+        let blobs = Blobs::new(blobs, keys.clone());
+        Self { config, keys, store, turns: Turns::default(), scratch, vectors, blobs }
     }
 
-    pub async fn slot(
-        &self,
-        hashed_key: &str,
-        for_writing: bool,
-        now: Time,
-    ) -> Result<Slot, Error> {
-        let turn = match self.locks.get(self.hasher.hash_one(hashed_key) as usize % LOCKS) {
-            Some(lock) if for_writing => Some(lock.clone().lock_owned().await),
-            _ => None,
-        };
-        let head = self.get(format!("memory/{hashed_key}"), now).await?;
-        let newest = head.as_ref().map_or(Ok(0), |head| serde_json::from_slice(&head.value));
-        Ok(Slot {
-            newest: newest.or(Err(Error::Unavailable))?,
-            hashed_key: hashed_key.to_owned(),
-            revision: head.map(|head| head.revision),
-            _turn: turn,
+    pub fn namespace(&self, name: &str) -> Result<(&Name, &Namespace), Refusal> {
+        (self.config.memory.get_key_value(name)).ok_or_else(|| {
+            Refusal::new(Code::UnknownRoute, "the config has no such memory namespace")
         })
     }
 
-    /// The newest version, unless it deletes the item or has expired.
-    pub async fn read(&self, slot: &Slot, now: Time) -> Result<Option<ItemVersion>, Error> {
-        let Some(Entry { value: stored, .. }) =
-            self.get(slot.version_key(slot.newest), now).await?
-        else {
-            return Ok(None);
-        };
-        let end = memchr::memchr(b'\n', &stored).ok_or(Error::Unavailable)?;
-        let version = serde_json::from_slice(&stored.slice(..end)).or(Err(Error::Unavailable))?;
-        let version = ItemVersion { value: stored.slice(end + 1..), ..version };
-        Ok(Some(version).filter(|version| !version.value.is_empty()))
-    }
-
-    pub async fn write(
-        &self,
-        slot: Slot,
-        version: &ItemVersion,
-        receipt: &Receipt,
-    ) -> Result<(), Error> {
-        let described = serde_json::to_vec(version).or(Err(Error::Unavailable))?;
-        let stored = [&described, &b"\n"[..], &version.value].concat();
-        let changes = vec![
-            Change {
-                key: format!("memory/{}", slot.hashed_key),
-                condition: Condition::Is(slot.revision),
-                operation: Operation::Put {
-                    value: version.version.to_string().into(),
-                    expires: None,
-                },
-            },
-            Change {
-                key: slot.version_key(version.version),
-                condition: Condition::None,
-                operation: Operation::Put { value: stored.into(), expires: version.expires_at },
-            },
-        ];
-        self.store.commit(changes, receipt, version.provenance.written_at).await
-    }
-
-    async fn get(&self, key: String, now: Time) -> Result<Option<Entry>, Error> {
-        Ok(self.store.get_many(vec![key], now).await?.pop().flatten())
-    }
-}
-
-impl Slot {
-    fn version_key(&self, version: u64) -> String {
-        format!("memory/{}/{version:020}", self.hashed_key)
+    /// Frees the memory of what has expired.
+    pub fn forget_expired(&self, now: Time) {
+        self.scratch.values().for_each(|scratch| lock(scratch).forget_expired(now));
+        self.vectors.values().for_each(|vectors| vectors.forget_expired(now));
     }
 }

@@ -11,7 +11,7 @@ use smol_str::SmolStr;
 use super::decide::Question;
 use super::reads::Needs;
 use super::{Slice, checks, schema};
-use crate::call::{Action, Arguments, Field, Name, Provenance, Shape, Spent};
+use crate::call::{Action, Arguments, Field, Item, Name, Provenance, Shape, Spent};
 use crate::clock::Time;
 use crate::config::Check;
 use crate::json::Type;
@@ -53,7 +53,10 @@ impl Builder {
     ) -> Record {
         let Question { subject, item, dlp, opening } = question;
         let caller = &subject.caller;
-        let on_memory = matches!(subject.action, Action::Write | Action::Read | Action::Delete);
+        let on_memory = matches!(
+            subject.action,
+            Action::Write | Action::Read | Action::Delete | Action::Override
+        );
         let declared = slice.situation.input().map(Shape::fields).unwrap_or_default();
         let mut context = Record::new();
         let mut put = |name: &'static str, value: &mut dyn FnMut(&Needs) -> Option<Value>| {
@@ -82,7 +85,15 @@ impl Builder {
         put("tool", &mut |_| (!on_memory).then(|| (*subject.tool.judged).into()));
         put("kind", &mut |_| opening.map(|opening| opening.kind.into()));
         put("path", &mut |_| opening.map(|opening| opening.path.into()));
-        put("item", &mut |_| item.provenance.as_ref().and_then(stored_item));
+        put("item", &mut |_| item.provenance.as_deref().and_then(stored_item).map(record));
+        put("memory", &mut |needs| {
+            let facts = slice.situation.tool.iter().flat_map(|tool| &tool.facts);
+            let each = facts.filter_map(|(name, fact)| {
+                let known = self.fact(name, &fact.shape, caller.facts.get(name), needs.of(name)?);
+                Some(((**name).into(), known?))
+            });
+            Some(record(each.collect()))
+        });
         put("checks", &mut |needs| {
             let needed = all_checks.iter().filter(|(name, _)| needs.of(name).is_some());
             let results = needed.filter_map(|(name, check)| {
@@ -106,6 +117,27 @@ impl Builder {
             self.faults.push(Fault { path: vec!["checks".into(), (**name).into()], message });
         }
         Some(((**name).into(), result?.into()))
+    }
+
+    fn fact(
+        &mut self,
+        name: &str,
+        shape: &Shape,
+        item: Option<&Item>,
+        needs: &Needs,
+    ) -> Option<Value> {
+        let mut fields = stored_item(item?.provenance.as_deref()?)?;
+        let Some(needs) = needs.of("value") else { return Some(record(fields)) };
+        let mut path = vec!["memory".into(), name.into(), "value".into()];
+        match item?.arguments().next().and_then(|given| self.value(shape, given, needs, &mut path))
+        {
+            Some(value) => drop(fields.insert("value".into(), value)),
+            None => {
+                let message = format!("the memory value `{name}` is not {}", shape.describe());
+                self.faults.push(Fault { path, message });
+            }
+        }
+        Some(record(fields))
     }
 
     fn fields<'a>(
@@ -202,14 +234,15 @@ fn member<'a>(of: Arguments<'a>, name: &str) -> Option<Arguments<'a>> {
     of.root.get(name).filter(|root| root.ty() != Type::Null).map(|root| Arguments { root, ..of })
 }
 
-fn stored_item(provenance: &Provenance) -> Option<Value> {
+fn stored_item(provenance: &Provenance) -> Option<Record> {
     let fields = [
         ("author", provenance.author.name().into()),
         ("labels", strings(&provenance.labels)),
         ("writer", agent(&provenance.writer)?),
         ("written_at", datetime(provenance.written_at)?),
     ];
-    Some(Value::record(fields, None))
+    let owner = provenance.owner.as_deref().map(|owner| ("owner", owner.into()));
+    Some(fields.into_iter().chain(owner).map(|(name, value)| (name.into(), value)).collect())
 }
 
 fn record(fields: Record) -> Value {

@@ -17,7 +17,9 @@ use cedar_policy_core::extensions::Extensions;
 use super::context::{Builder, Fault};
 use super::rule::{Rule, in_scope};
 use super::{PolicySet, Slice, reads};
-use crate::call::{Code, Decision, Item, Kind, Name, Observed, RuleError, Subject, Verdict};
+use crate::call::{
+    Action, Code, Decision, Item, Kind, Name, Observed, RuleError, Subject, Verdict,
+};
 use crate::clock::Time;
 
 /// Up to this many numbers are judged in every mix of rounded down and up. More are judged all
@@ -44,7 +46,7 @@ pub struct Opening<'a> {
 
 pub fn decide(question: &Question<'_>, policies: &PolicySet, now: Time) -> Verdict {
     let Subject { action, resource, caller, .. } = question.subject;
-    let slice = policies.slices.get(&(action.clone(), resource.clone()));
+    let slice = policies.slice(action, resource);
     let Some((slice, (principal, entities))) = slice.zip(policies.entities.of(caller)) else {
         return apply_table(question, &Matches::default(), false);
     };
@@ -61,9 +63,28 @@ pub fn decide(question: &Question<'_>, policies: &PolicySet, now: Time) -> Verdi
     others.fold(rounded_down, |verdict, round_up| verdict.and(judge(round_up).0))
 }
 
+/// The sanitizing that a `write` of this content would get, permitted or not. A filter has to get
+/// the same, or it would not match what was stored.
+pub fn as_if_written(question: &Question<'_>, policies: &PolicySet, now: Time) -> Option<Verdict> {
+    let subject = &Subject { action: Action::Write, ..question.subject.clone() };
+    let slice = policies.slice(&subject.action, &subject.resource)?;
+    let ((principal, entities), mut builder) =
+        (policies.entities.of(&subject.caller)?, Builder::default());
+    let context = builder.build(&Question { subject, ..*question }, slice, &policies.checks, now);
+    let context = Context::Value(Arc::new(context));
+    let mut matches = evaluate(policies, &entities, slice, &principal, context, &builder.faults);
+    matches.retain(|(rule, error)| {
+        rule.sanitize.is_some() && rule.approval.is_none() && error.is_none()
+    });
+    // What needs no `permit` is judged by those rules alone.
+    let subject = &Subject { action: Action::Receive, ..subject.clone() };
+    Some(apply_table(&Question { subject, ..*question }, &matches, false))
+        .filter(|verdict| verdict.decision == Decision::Sanitize)
+}
+
 /// False when the subject is denied whatever its content, its session and the time.
 pub fn could_allow(subject: &Subject, policies: &PolicySet) -> bool {
-    let slice = policies.slices.get(&(subject.action.clone(), subject.resource.clone()));
+    let slice = policies.slice(&subject.action, &subject.resource);
     let Some((slice, (principal, entities))) = slice.zip(policies.entities.of(&subject.caller))
     else {
         return false;

@@ -1,13 +1,17 @@
 //! The mistakes that Cedar's strict validation lets through.
 
-use cedar_policy_core::ast::{BinaryOp, EntityUID, Expr, ExprKind, Literal};
+use cedar_policy_core::ast::{
+    BinaryOp, EntityReference, EntityUID, Expr, ExprKind, Literal,
+    PrincipalOrResourceConstraint as Scope,
+};
+use cedar_policy_core::entities::Entities;
 use smol_str::SmolStr;
 
 use super::reads::{self, path_of, tested_path};
-use super::rule::Rule;
-use super::schema::Situation;
-use crate::call::{Action, Author, Resource, Shape};
-use crate::config::{Callee, Config, Protocol, Upstream};
+use super::rule::{Rule, in_scope};
+use super::schema::{Situation, uid};
+use crate::call::{Action, Author, Provenance, Resource, Shape};
+use crate::config::{Callee, Config, Sessions, Store, Upstream};
 use crate::source::Problem;
 
 /// `situations` are those that the rule's scope takes in.
@@ -24,6 +28,7 @@ pub(super) fn check(rule: &Rule, situations: &[&Situation], config: &Config) -> 
             _ => problems.extend(undeclared(rule, expr, situations)),
         }
     }
+    problems.extend(store_itself(rule, config));
     if rule.forbids {
         problems.extend(omissions(rule, situations));
     }
@@ -35,15 +40,12 @@ pub(super) fn check(rule: &Rule, situations: &[&Situation], config: &Config) -> 
 /// What a rule waits for and the config has no source of.
 fn never_met(rule: &Rule, config: &Config) -> impl Iterator<Item = String> {
     let upstreams = || config.upstreams.values();
-    let has_labels = |upstream: &Upstream| {
-        !upstream.labels.is_empty() || upstream.tools.values().any(|tool| !tool.labels.is_empty())
-    };
     let is_called = |upstream: &Upstream| matches!(upstream.callee, Some(Callee::Local(_)));
     let sources = [
         (
             "labels",
-            upstreams().any(has_labels) || !config.peers.is_empty(),
-            "no upstream or tool has `labels`",
+            !config.labels().is_empty() || !config.peers.is_empty(),
+            "no upstream, tool or agent has `labels`",
         ),
         ("chain", upstreams().any(is_called), "no upstream has `agent`"),
         (
@@ -62,7 +64,39 @@ fn never_met(rule: &Rule, config: &Config) -> impl Iterator<Item = String> {
     )
 }
 
-fn reads_field(rule: &Rule, name: &str) -> bool {
+/// Warns of a rule on labels for an agent that has only one session, which nothing ends.
+pub(super) fn standing_sessions(
+    rule: &Rule,
+    config: &Config,
+    entities: &Entities,
+) -> Option<Problem> {
+    let covered =
+        |name: &str| uid("Agent", name).is_some_and(|it| in_scope(&rule.principal, &it, entities));
+    let mut agents = config.agents.iter().filter(|_| reads_field(rule, "labels"));
+    let (agent, _) =
+        agents.find(|(name, agent)| agent.sessions == Sessions::Standing && covered(name))?;
+    let message = format!(
+        "`{}` reads labels, and `{agent}` has only a standing session: one labelled reply marks it until `aegis session reset`",
+        rule.id
+    );
+    Some(
+        rule.error(None, message)
+            .help("give that agent `named` or `token` sessions")
+            .into_warning(),
+    )
+}
+
+/// A store's items are in its collections, which `==` on the upstream leaves out.
+fn store_itself(rule: &Rule, config: &Config) -> Option<Problem> {
+    let Scope::Eq(EntityReference::EUID(uid)) = &rule.resource else { return None };
+    let name: &str = uid.eid().as_ref();
+    config.upstreams.get(name)?.store.as_ref()?;
+    let message = format!("`{name}` is a memory store, so this applies to none of its items");
+    let hint = format!("write `resource in Upstream::\"{name}\"`");
+    Some(rule.error(uid.loc(), message).help(hint).into_warning())
+}
+
+pub(super) fn reads_field(rule: &Rule, name: &str) -> bool {
     rule.reads.iter().any(|read| read.path.first().is_some_and(|first| first == name))
 }
 
@@ -93,6 +127,10 @@ pub(super) fn invisible_fields(config: &Config) -> impl Iterator<Item = Problem>
 
 /// A name that the config does not have would make its rule silently never match.
 fn entity(rule: &Rule, uid: &EntityUID, config: &Config) -> Option<Problem> {
+    let name: &str = uid.eid().as_ref();
+    let in_store = name.split_once('/').and_then(|(upstream, collection)| {
+        Some((upstream, config.upstreams.get(upstream)?.store.as_ref()?.kind, collection))
+    });
     let (what, known): (_, Vec<&str>) = match uid.entity_type().to_string().as_str() {
         "Agent" => ("an agent", config.agents.keys().map(|name| &**name).collect()),
         "Group" => ("a group of any agent", config.groups().into_iter().collect()),
@@ -100,10 +138,15 @@ fn entity(rule: &Rule, uid: &EntityUID, config: &Config) -> Option<Problem> {
             let names = config.upstreams.keys().map(|name| &**name);
             ("an upstream", names.chain([Resource::APPLICATION]).collect())
         }
+        "Memory" if let Some((upstream, kind, collection)) = in_store => {
+            let all = format!("`*` is no wildcard; write `resource in Upstream::\"{upstream}\"`");
+            let message = (collection == Store::OTHERS).then_some(all);
+            let message = message.or(kind.check_collection(collection).err().map(str::to_owned));
+            return Some(rule.error(uid.loc(), message?));
+        }
         "Memory" => ("a memory namespace", config.memory.keys().map(|name| &**name).collect()),
         _ => return None,
     };
-    let name: &str = uid.eid().as_ref();
     let problem = || rule.error(uid.loc(), format!("`{name}` is not {what} in the config"));
     (!known.contains(&name)).then(|| problem().suggest(name, known))
 }
@@ -151,6 +194,15 @@ fn comparison(
             "path" if !text.is_empty() && !text.starts_with('/') => {
                 return Some(error("a path is a JSON Pointer, such as \"/to\"".to_owned()));
             }
+            "labels" | "item.labels" if config.peers.is_empty() => {
+                let known = config.labels();
+                let problem = error(format!("nothing in the config gives the label `{text}`"));
+                // A rule may well be written before the label's source is.
+                let is_unknown = !known.is_empty()
+                    && !known.contains(text.as_str())
+                    && text != Provenance::UNVERIFIED;
+                return is_unknown.then(|| problem.suggest(text, known).into_warning());
+            }
             "author" | "item.author" => ("an author", Author::ALL.map(Author::name).to_vec()),
             "tool" => ("a tool that this policy applies to", tools(situations, config)?),
             _ => return None,
@@ -175,6 +227,7 @@ fn tools<'a>(situations: &[&Situation], config: &'a Config) -> Option<Vec<&'a st
                 names.extend([Action::Read.name(), Action::Delete.name()]);
                 continue;
             }
+            (Resource::Upstream(_), Action::Protocol) => return None,
             (Resource::Upstream(_), _) => {
                 names.push(Action::Reveal.name());
                 continue;
@@ -182,7 +235,7 @@ fn tools<'a>(situations: &[&Situation], config: &'a Config) -> Option<Vec<&'a st
         };
         let upstream = config.upstreams.get(upstream).filter(|upstream| upstream.closed)?;
         // What comes back from an MCP server also goes by the name of its method.
-        if upstream.protocol == Protocol::Mcp && !action.needs_permit() {
+        if !upstream.is_http_tool() && !action.needs_permit() {
             return None;
         }
         let any = matches!(action, Action::Receive | Action::Reveal);

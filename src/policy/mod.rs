@@ -12,12 +12,12 @@ mod schema;
 
 use std::collections::{BTreeMap, HashMap};
 
-pub use decide::{Opening, Question, could_allow, decide};
+pub use decide::{Opening, Question, as_if_written, could_allow, decide};
 pub use files::{Stamp, read_sources};
 pub use schema::schema_text;
 
 use crate::call::{Action, Name, Resource};
-use crate::config::{Agent, Check, Config, Protocol, ToolConfig, Upstream};
+use crate::config::{Agent, Check, Config, Protocol, Store, ToolConfig, Upstream};
 use crate::segment::sha256;
 use crate::source::{Problem, Source};
 use entities::Hierarchy;
@@ -72,13 +72,15 @@ impl PolicySet {
     pub fn compile(config: &Config, sources: &[(String, Source)]) -> Result<Self, Vec<Problem>> {
         let model = Model::new(config).map_err(|problem| vec![problem])?;
         let (rules, mut problems) = rule::parse_all(sources, &model);
+        let (entities, situations) =
+            model.world(config, &rules).map_err(|problem| vec![problem])?;
         let mut slices = HashMap::new();
         let mut applies = vec![Vec::new(); rules.len()];
-        for situation in &model.situations {
+        for situation in &situations {
             let mut slice =
                 Slice { situation: situation.clone(), rules: Vec::new(), needs: Needs::default() };
             for ((index, rule), applies) in rules.iter().enumerate().zip(&mut applies) {
-                if rule.covers(situation, &model.entities) {
+                if rule.covers(situation, &entities) {
                     slice.rules.push(index);
                     slice.needs.add(&rule.reads);
                     applies.push(situation);
@@ -89,6 +91,7 @@ impl PolicySet {
         let sanitizes = rules.iter().any(|rule| rule.sanitize.is_some());
         for (rule, situations) in rules.iter().zip(applies) {
             problems.extend(lint::check(rule, &situations, config));
+            problems.extend(lint::standing_sessions(rule, config, &entities));
             problems.extend(lint::wide_reveal(rule, &situations).filter(|_| sanitizes));
         }
         if problems.iter().any(|problem| !problem.is_warning()) {
@@ -113,7 +116,7 @@ impl PolicySet {
             version,
             rules,
             slices,
-            entities: Hierarchy::new(model.entities),
+            entities: Hierarchy::new(entities),
             checks,
             servers,
             warnings: problems,
@@ -135,12 +138,12 @@ impl PolicySet {
 
     /// Whether any policy can apply to this action on this resource.
     pub fn has_rules(&self, action: Action, resource: &Resource) -> bool {
-        self.slices.get(&(action, resource.clone())).is_some_and(|slice| !slice.rules.is_empty())
+        self.slice(&action, resource).is_some_and(|slice| !slice.rules.is_empty())
     }
 
     /// Whether any of those policies is enforced.
     pub fn enforces(&self, action: Action, resource: &Resource) -> bool {
-        let slice = self.slices.get(&(action, resource.clone()));
+        let slice = self.slice(&action, resource);
         slice
             .iter()
             .flat_map(|slice| &slice.rules)
@@ -167,7 +170,24 @@ impl PolicySet {
 
     /// The declared tool that an action is.
     pub fn tool(&self, action: &Action, resource: &Resource) -> Option<&ToolConfig> {
-        self.slices.get(&(action.clone(), resource.clone()))?.situation.tool.as_deref()
+        self.slice(action, resource)?.situation.tool.as_deref()
+    }
+
+    /// Whether the config or a rule names this collection of a store.
+    pub fn names(&self, collection: &Resource) -> bool {
+        self.slices.contains_key(&(Action::Read, collection.clone()))
+    }
+
+    pub fn reads_labels(&self) -> bool {
+        self.rules.iter().any(|rule| lint::reads_field(rule, "labels"))
+    }
+
+    fn slice(&self, action: &Action, resource: &Resource) -> Option<&Slice> {
+        self.slices.get(&(action.clone(), resource.clone())).or_else(|| {
+            let store = resource.upstream().filter(|_| matches!(resource, Resource::Memory(_)))?;
+            let others = Resource::Memory([store, "/", Store::OTHERS].concat().into());
+            self.slices.get(&(action.clone(), others))
+        })
     }
 }
 
@@ -177,13 +197,15 @@ fn version(config: &Config, model: &Model, rules: &[Rule]) -> Name {
     let mut lines =
         vec![model.text.clone(), format!("{mode:?} {default_agent:?} {checks:?} {limits:?}")];
     for (name, agent) in &config.agents {
-        let Agent { groups, sessions, mode, asserts_user, .. } = agent;
-        lines.push(format!("{name} {groups:?} {sessions:?} {mode:?} {asserts_user}"));
+        let Agent { groups, sessions, mode, asserts_user, author, labels, .. } = agent;
+        lines.push(format!(
+            "{name} {groups:?} {sessions:?} {mode:?} {asserts_user} {author:?} {labels:?}"
+        ));
     }
     for (name, upstream) in &config.upstreams {
         lines.push(format!(
-            "{name} {:?} {} {:?}",
-            upstream.mode, upstream.allow_encoded_slashes, upstream.tools
+            "{name} {:?} {} {:?} {:?}",
+            upstream.mode, upstream.allow_encoded_slashes, upstream.tools, upstream.store
         ));
     }
     lines.push(format!("{:?} {:?} {:?}", config.memory, config.dlp, config.handles.scope));

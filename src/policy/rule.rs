@@ -34,7 +34,7 @@ pub(super) struct Rule {
     pub sanitize: Option<BTreeSet<Kind>>,
     pub reads: Vec<Read>,
     pub principal: Scope,
-    resource: Scope,
+    pub resource: Scope,
 }
 
 /// The rules of all files in the order written, and whatever is wrong with them.
@@ -200,11 +200,25 @@ impl Rule {
         }
         let action = &situation.action_uid;
         let by_action = match self.policy.action_constraint() {
-            ActionConstraint::Any => true,
+            // A `permit` for every action must not, unawares, let a model replace the source of record.
+            ActionConstraint::Any => self.forbids || situation.action != Action::Override,
             ActionConstraint::Eq(uid) => uid == action || situation.alias.as_ref() == Some(uid),
             ActionConstraint::In(uids) => uids.iter().any(|uid| is_in(action, uid, entities)),
         };
         by_action && in_scope(&self.resource, &situation.resource_uid, entities)
+    }
+
+    /// Those that it names as `Memory::"..."`.
+    pub fn namespaces(&self) -> Vec<Name> {
+        let name = |expr: &ast::Expr| match expr.expr_kind() {
+            ast::ExprKind::Lit(ast::Literal::EntityUID(uid))
+                if uid.entity_type().to_string() == "Memory" =>
+            {
+                Some(AsRef::<str>::as_ref(uid.eid()).into())
+            }
+            _ => None,
+        };
+        self.policy.condition().subexpressions().filter_map(name).collect()
     }
 
     /// The span of a piece of the policy, or else of its first line.

@@ -1,6 +1,6 @@
 //! The Cedar schema and entities that a config amounts to.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fmt::Write;
 use std::sync::{Arc, LazyLock};
 
@@ -8,16 +8,18 @@ use cedar_policy::{Entity, EntityId, EntityTypeName, EntityUid, Schema, Validato
 use cedar_policy_core::ast::EntityUID;
 use cedar_policy_core::entities::Entities;
 
+use super::rule::Rule;
 use crate::call::{Action, Name, Resource, Shape};
-use crate::config::{Config, Dlp, Protocol, ToolConfig};
+use crate::config::{Config, Dlp, Protocol, Store, ToolConfig};
 use crate::source::Problem;
+
+const ITEM: &str =
+    "author: String, labels: Set<String>, writer: Agent, owner?: String, written_at: datetime";
 
 /// What policies are checked against and evaluated in.
 pub(super) struct Model {
     pub text: String,
     pub validator: Validator,
-    pub entities: Entities,
-    pub situations: Vec<Situation>,
     pub dlp: Dlp,
 }
 
@@ -43,10 +45,26 @@ impl Situation {
 impl Model {
     pub fn new(config: &Config) -> Result<Self, Problem> {
         let text = schema_text(config);
-        let failed = |error: &dyn std::fmt::Display| {
-            Problem::error(format!("the config gives no valid Cedar schema: {error}"))
-        };
-        let (schema, _) = Schema::from_cedarschema_str(&text).map_err(|error| failed(&error))?;
+        let (schema, _) = Schema::from_cedarschema_str(&text).map_err(|error| unusable(&error))?;
+        Ok(Self { text, validator: Validator::new(schema), dlp: config.dlp.clone() })
+    }
+
+    /// All that calls can be about. A store's collection is told from the others only if the
+    /// config or one of the rules names it.
+    pub fn world(
+        &self,
+        config: &Config,
+        rules: &[Rule],
+    ) -> Result<(Entities, Vec<Situation>), Problem> {
+        let mut collections: BTreeSet<Name> = rules.iter().flat_map(Rule::namespaces).collect();
+        for (name, upstream) in &config.upstreams {
+            let declared = upstream.store.iter().flat_map(|store| store.collections.keys());
+            let all = declared.map(|name| &**name).chain([Store::OTHERS]);
+            collections.extend(all.map(|collection| format!("{name}/{collection}").into()));
+        }
+        collections.retain(|name| {
+            name.contains('/') && config.namespace(&Resource::Memory(name.clone())).is_some()
+        });
         let agents = config.agents.iter().map(|(name, agent)| {
             let groups = agent.groups.iter().map(|group| public_uid("Group", group));
             Some(Entity::new_no_attrs(
@@ -54,19 +72,22 @@ impl Model {
                 groups.collect::<Option<HashSet<_>>>()?,
             ))
         });
-        let entities = cedar_policy::Entities::from_entities(agents.flatten(), Some(&schema));
-        let entities = entities.map_err(|error| failed(&error))?.as_ref().clone();
-        Ok(Self {
-            text,
-            validator: Validator::new(schema),
-            entities,
-            situations: situations(config),
-            dlp: config.dlp.clone(),
-        })
+        let in_stores = collections.iter().map(|name| {
+            let store = public_uid("Upstream", name.split_once('/')?.0)?;
+            Some(Entity::new_no_attrs(public_uid("Memory", name)?, [store].into()))
+        });
+        let all = agents.chain(in_stores).flatten();
+        let entities = cedar_policy::Entities::from_entities(all, Some(self.validator.schema()));
+        let entities = entities.map_err(|error| unusable(&error))?.as_ref().clone();
+        Ok((entities, situations(config, &collections)))
     }
 }
 
-fn situations(config: &Config) -> Vec<Situation> {
+fn unusable(error: &dyn std::fmt::Display) -> Problem {
+    Problem::error(format!("the config gives no valid Cedar schema: {error}"))
+}
+
+fn situations(config: &Config, collections: &BTreeSet<Name>) -> Vec<Situation> {
     let mut all = Vec::new();
     let mut add = |action: Action, resource: &Resource, tool: Option<&ToolConfig>| {
         let uids = uid("Action", action.name()).zip(uid(resource.entity_type(), resource.name()));
@@ -89,15 +110,18 @@ fn situations(config: &Config) -> Vec<Situation> {
         if !upstream.closed {
             add(Action::Tool(open_action(name)), &resource, None);
         }
-        if upstream.protocol == Protocol::Mcp {
+        if upstream.protocol == Protocol::Mcp || upstream.store.is_some() {
             add(Action::Protocol, &resource, None);
         }
         add(Action::Receive, &resource, None);
         add(Action::Reveal, &resource, None);
     }
-    add(Action::Reveal, &Resource::Upstream(Resource::APPLICATION.into()), None);
-    for name in config.memory.keys() {
-        for action in [Action::Write, Action::Read, Action::Delete, Action::Receive, Action::Reveal]
+    for action in [Action::Reveal, Action::Protocol] {
+        add(action, &Resource::Upstream(Resource::APPLICATION.into()), None);
+    }
+    for name in config.memory.keys().chain(collections) {
+        for action in
+            Action::ON_MEMORY.into_iter().chain([Action::Override, Action::Receive, Action::Reveal])
         {
             add(action, &Resource::Memory(name.clone()), None);
         }
@@ -131,7 +155,7 @@ pub fn schema_text(config: &Config) -> String {
          type Checks = {{ {} }};\n\
          type Use = {{ calls: Long, cost: decimal }};\n\
          type Spent = {{ {} }};\n\
-         type Item = {{ author: String, labels: Set<String>, writer: Agent, owner?: String, written_at: datetime }};\n\n\
+         type Item = {{ {ITEM} }};\n\n\
          action \"call\";\n",
         checks.join(", "),
         spent.join(", ")
@@ -145,6 +169,7 @@ pub fn schema_text(config: &Config) -> String {
         );
     };
     action(r#""write", "read", "delete""#, "Memory", "author: String");
+    action(r#""override""#, "Memory", "author: String, item: Item");
     action(r#""receive""#, "[Upstream, Memory]", "tool: String, item?: Item");
     action(r#""reveal""#, "[Upstream, Memory]", "kind: String, tool: String, path: String");
     action(r#""protocol""#, "Upstream", "tool: String");
@@ -156,6 +181,12 @@ pub fn schema_text(config: &Config) -> String {
         }
         for tool in upstream.tools.values().chain(upstream.methods.values()) {
             let mut fields = format!("tool: String, input: {}", cedar_type(&tool.input));
+            let facts = tool.facts.iter().map(|(name, fact)| {
+                format!("\"{name}\": {{ value: {}, {ITEM} }}", cedar_type(&fact.shape))
+            });
+            if !tool.facts.is_empty() {
+                fields += &format!(",\n    memory: {{ {} }}", facts.collect::<Vec<_>>().join(", "));
+            }
             if !tool.invisible.is_empty() {
                 fields += &format!(
                     "\n    // Invisible to rules: {}",

@@ -92,6 +92,26 @@ pub(super) enum Stop {
     Corrupt,
 }
 
+impl Stop {
+    /// For the body of a request.
+    pub fn refusal(self, limits: &Http) -> Refusal {
+        match self {
+            Self::TooLarge => Refusal::new(
+                Code::TooLarge,
+                format!("the body is over the limit of {} bytes", limits.max_body),
+            ),
+            Self::NoRoom => Refusal::new(Code::Overloaded, format!("{self}; try again")),
+            Self::TimedOut => Refusal::new(
+                Code::ClientTimeout,
+                format!("the body did not arrive within {:?}", limits.client_timeout),
+            ),
+            Self::Broken | Self::Corrupt => {
+                Refusal::new(Code::Malformed, format!("the body cannot be read: {self}"))
+            }
+        }
+    }
+}
+
 /// A body on its way in. What has been read is kept, so it can still be passed on whole.
 #[derive(Debug)]
 pub(super) struct Inflow {
@@ -141,20 +161,7 @@ impl Inflow {
         let decoder = Decoder::of(headers)?;
         let read = self.read_whole(decoder, limits.max_body, limits.client_timeout).await;
         self.lingers = (self.lingers || !self.read.is_empty()) && read != Err(Stop::TimedOut);
-        read.map_err(|stop| match stop {
-            Stop::TooLarge => Refusal::new(
-                Code::TooLarge,
-                format!("the body is over the limit of {} bytes", limits.max_body),
-            ),
-            Stop::NoRoom => Refusal::new(Code::Overloaded, format!("{stop}; try again")),
-            Stop::TimedOut => Refusal::new(
-                Code::ClientTimeout,
-                format!("the body did not arrive within {:?}", limits.client_timeout),
-            ),
-            Stop::Broken | Stop::Corrupt => {
-                Refusal::new(Code::Malformed, format!("the body cannot be read: {stop}"))
-            }
-        })
+        read.map_err(|stop| stop.refusal(limits))
     }
 
     /// Reads to the end, and gives the decoded bytes. `limit` holds before and after decoding.

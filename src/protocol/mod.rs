@@ -11,6 +11,7 @@ mod proxy;
 mod relay;
 mod resume;
 mod reveal;
+pub mod store;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,11 +25,10 @@ use crate::call::{Caller, Code, Mode, Name, Refusal};
 use crate::config::{Callee, Config, Endpoint, Protocol};
 use crate::gateway::{Arrival, Gateway, Handled};
 use crate::identity::{Client, Identity};
-use crate::memory::Memory;
 use crate::session::Claims;
 use crate::source::Problem;
 use crate::state::Store;
-use crate::upstream::Body;
+use crate::upstream::{Body, Upstream};
 use body::{Budget, Inflow};
 use path::Path;
 use proxy::Proxy;
@@ -39,9 +39,9 @@ pub struct Front {
     config: Arc<Config>,
     gateway: Arc<Gateway>,
     identity: Arc<Identity>,
-    memory: Memory,
     proxies: HashMap<Name, Proxy>,
     servers: HashMap<Name, Arc<mcp::Server>>,
+    stores: HashMap<Name, store::Remote>,
     claims: Claims,
     budget: Budget,
 }
@@ -63,9 +63,17 @@ impl Front {
         store: Arc<dyn Store>,
     ) -> Result<Self, Problem> {
         let config = gateway.config.clone();
-        let (mut proxies, mut servers) = (HashMap::new(), HashMap::new());
+        let (mut proxies, mut servers, mut stores) =
+            (HashMap::new(), HashMap::new(), HashMap::new());
         for (name, upstream) in &config.upstreams {
             match (upstream.protocol, &upstream.endpoint) {
+                (Protocol::Http, Endpoint::Remote(remote))
+                    if let Some(settings) = &upstream.store =>
+                {
+                    let link =
+                        Upstream::new(name, remote, upstream.timeout, &store, &gateway.keys)?;
+                    stores.insert(name.clone(), store::Remote::new(name, upstream, settings, link));
+                }
                 (Protocol::Http, Endpoint::Remote(remote)) => drop(proxies.insert(
                     name.clone(),
                     Proxy::new(name, upstream, remote, &store, &gateway.keys)?,
@@ -76,10 +84,9 @@ impl Front {
                 )),
             }
         }
-        let (memory, claims) =
-            (Memory::new(store.clone()), Claims::new(store, gateway.keys.clone()));
+        let claims = Claims::new(store, gateway.keys.clone());
         let budget = Budget::new(config.http.max_in_flight);
-        Ok(Self { config, gateway, identity, memory, claims, proxies, servers, budget })
+        Ok(Self { config, gateway, identity, claims, proxies, servers, stores, budget })
     }
 
     /// `hung_up` says that the client no longer waits for the reply's head.
@@ -139,6 +146,9 @@ impl Front {
             (Some(refusal), ..) => refusal,
             (_, Some(proxy), _) => return proxy.serve(self, inbound).await,
             (_, _, Some(server)) => return Box::pin(server.serve(self, inbound)).await,
+            _ if let Some(store) = self.stores.get(first) => {
+                return Box::pin(store.serve(self, inbound)).await;
+            }
             _ if first == "v1" && inbound.path.segments == ["reveal"] => {
                 return Box::pin(reveal::serve(self, inbound)).await;
             }
@@ -154,7 +164,9 @@ impl Front {
     /// Reads upstreams' credentials again, and ends idle MCP servers.
     pub fn upkeep(&self) -> Vec<Problem> {
         let proxies = self.proxies.values().map(|proxy| proxy.upstream.reread());
-        let upstreams = proxies.chain(self.servers.values().map(|server| server.upkeep()));
+        let stores = self.stores.values().map(|store| store.upstream.reread());
+        let upstreams =
+            proxies.chain(stores).chain(self.servers.values().map(|server| server.upkeep()));
         upstreams.filter_map(Result::err).collect()
     }
 

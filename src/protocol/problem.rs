@@ -115,10 +115,17 @@ pub(super) fn status(code: Code) -> StatusCode {
         | Code::UnknownHandle
         | Code::UnknownTool
         | Code::ToolChanged
+        | Code::Protected
+        | Code::NotOwner
+        | Code::MissingFact
         | Code::ForbiddenOrigin => StatusCode::FORBIDDEN,
         Code::Unauthenticated => StatusCode::UNAUTHORIZED,
         Code::UnknownRoute
         | Code::NotFound
+        | Code::Expired
+        | Code::Invalidated
+        | Code::Revoked
+        | Code::Quarantined
         | Code::UnknownApproval
         | Code::UnknownMethod
         | Code::UnknownSession
@@ -130,8 +137,11 @@ pub(super) fn status(code: Code) -> StatusCode {
         | Code::Cancelled
         | Code::Ambiguous
         | Code::TooDeep
+        | Code::SchemaViolation
+        | Code::TooManyResults
         | Code::UnsupportedProtocol => StatusCode::BAD_REQUEST,
-        Code::Duplicate | Code::InProgress => StatusCode::CONFLICT,
+        Code::Duplicate | Code::InProgress | Code::IllegalTransition => StatusCode::CONFLICT,
+        Code::PreconditionFailed => StatusCode::PRECONDITION_FAILED,
         Code::LimitExceeded | Code::TooManyApprovals => StatusCode::TOO_MANY_REQUESTS,
         Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Code::UnsupportedEncoding => StatusCode::UNSUPPORTED_MEDIA_TYPE,

@@ -4,6 +4,7 @@ mod activity;
 mod admin;
 mod detach;
 mod listener;
+mod memory;
 mod node;
 mod notify;
 mod upkeep;
@@ -100,6 +101,7 @@ impl Server {
         });
 
         upkeep::start(&serving, stamp)?;
+        memory::start(&node);
         let slack = notify::start(&node, channels);
         let router = admin::router(&serving, slack);
         runtime.spawn(admin.serve(
@@ -144,7 +146,8 @@ impl Server {
                 () = hurry => {}
                 () = tokio::time::sleep(node.config.http.drain_timeout) => tracing::warn!("the drain timed out"),
             }
-            let _ = tokio::time::timeout(Duration::from_secs(3), front.close()).await;
+            let closed = async { tokio::join!(memory::stop(node), front.close()) };
+            let _ = tokio::time::timeout(Duration::from_secs(3), closed).await;
         });
         runtime.shutdown_timeout(Duration::from_secs(1));
         node.close();

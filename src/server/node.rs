@@ -15,10 +15,12 @@ use crate::handles::Vault;
 use crate::identity::Identity;
 use crate::keys::DataFolder;
 use crate::limits::{Limits, Rebuild, Replies};
+use crate::memory::Memory;
 use crate::policy::PolicySet;
 use crate::session::{Sessions, Suspensions};
 use crate::source::Problem;
 use crate::state::{Embedded, Store};
+use crate::stores::Register;
 use crate::telemetry::Telemetry;
 use crate::trace::{Checked, Trace};
 
@@ -55,6 +57,8 @@ impl Node {
             policies: ArcSwap::from_pointee(policies),
             scanner,
             vault: Vault::new(store.clone(), keys.clone(), config.handles),
+            memory: Memory::new(config.clone(), keys.clone(), store.clone(), data.layout.blobs()),
+            register: Register::new(store.clone(), keys.clone()),
             sessions: Sessions::open(store.clone(), config.sessions.retention)
                 .await
                 .map_err(unreadable)?,
@@ -92,6 +96,7 @@ impl Node {
     pub fn forget_expired(&self, now: Time) {
         self.gateway.approvals.forget_expired(now);
         self.gateway.limits.forget_expired(now);
+        self.gateway.memory.forget_expired(now);
         self.identity.issued.forget_expired(now);
     }
 

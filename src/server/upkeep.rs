@@ -31,12 +31,13 @@ pub(super) fn start(serving: &Arc<Serving>, loaded: Stamp) -> Result<(), Problem
     if !node.data.is_new {
         spawn("verify", Box::new(|serving| verify_trace(&serving.node)))?;
     }
-    let (store, identity) = (node.store.clone(), node.identity.clone());
+    let (node, identity) = (node.clone(), node.identity.clone());
     tokio::spawn(async move { identity.follow_keys().await });
     tokio::spawn(async move {
         loop {
             tokio::time::sleep(PURGE_EVERY).await;
-            let purged = store.purge(Time::now()).await.ok();
+            let purged = node.store.purge(Time::now()).await.ok();
+            let _ = node.gateway.memory.sweep_blobs(Time::now()).await;
             tracing::debug!(purged, "forgot expired entries");
         }
     });

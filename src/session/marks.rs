@@ -4,7 +4,6 @@
 //! period or an operator resets it.
 
 use std::collections::{BTreeSet, HashMap};
-use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -15,12 +14,11 @@ use crate::call::{Caller, Label, Name};
 use crate::clock::Time;
 use crate::recent::Recent;
 use crate::state::{Change, Error, Store};
-use crate::sync::lock;
+use crate::sync::{Turns, lock};
 use crate::trace::Receipt;
 
 const PREFIX: &str = "session/";
 const CACHED: usize = 8192;
-const LOCKS: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Marks {
@@ -45,9 +43,9 @@ pub struct Sessions {
     any: AtomicBool,
     cache: Mutex<Recent<String, Kept>>,
     /// Those who fill the cache for one session take turns, or a slow read could undo a write.
-    turns: Vec<tokio::sync::Mutex<()>>,
-    hasher: RandomState,
+    turns: Turns,
     visits: Visits,
+    warned: Mutex<BTreeSet<Name>>,
 }
 
 /// A call into an agent that is under way.
@@ -100,9 +98,9 @@ impl Sessions {
             retention,
             any: (!first.is_empty()).into(),
             cache: Mutex::new(Recent::new(CACHED)),
-            turns: std::iter::repeat_with(Default::default).take(LOCKS).collect(),
-            hasher: RandomState::new(),
+            turns: Turns::default(),
             visits: Arc::default(),
+            warned: Mutex::default(),
         })
     }
 
@@ -144,6 +142,16 @@ impl Sessions {
         self.change(session, change, Some((marks.into(), expires)), receipt).await
     }
 
+    /// Says, once for each agent, that its standing session has gained a label.
+    pub fn warn_of_standing(&self, agent: &Name) {
+        if lock(&self.warned).insert(agent.clone()) {
+            tracing::warn!(
+                agent_id = &**agent,
+                "a standing session gained a label, and keeps it until `aegis session reset`; have the agent name its sessions"
+            );
+        }
+    }
+
     pub async fn reset(&self, session: &String, receipt: &Receipt) -> Result<(), Error> {
         let (_, _turn) = self.load(session).await?;
         self.change(session, Change::delete([PREFIX, session].concat()), None, receipt).await
@@ -168,8 +176,7 @@ impl Sessions {
     }
 
     async fn load(&self, session: &String) -> Result<(Kept, impl Drop), Error> {
-        let turn = self.turns.get(self.hasher.hash_one(session) as usize % LOCKS);
-        let turn = turn.ok_or(Error::Unavailable)?.lock().await;
+        let turn = self.turns.take([&**session].into()).await;
         if let Some(kept) = self.cached(session) {
             return Ok((kept, turn));
         }

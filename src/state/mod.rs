@@ -20,7 +20,17 @@ use crate::trace::Receipt;
 #[async_trait]
 pub trait Store: Send + Sync + std::fmt::Debug {
     /// Reads the keys as they all stood at one moment.
-    async fn get_many(&self, keys: Vec<String>, now: Time) -> Result<Vec<Option<Entry>>, Error>;
+    async fn get_many(&self, keys: Vec<String>, now: Time) -> Result<Vec<Option<Entry>>, Error> {
+        self.get_within(keys, usize::MAX, now).await
+    }
+
+    /// The same, but it stops after the entry with which it has read about `bytes`.
+    async fn get_within(
+        &self,
+        keys: Vec<String>,
+        bytes: usize,
+        now: Time,
+    ) -> Result<Vec<Option<Entry>>, Error>;
 
     /// At most `limit` entries that start with `prefix` and sort after `after`, in order.
     async fn scan(
@@ -71,6 +81,10 @@ impl Change {
     pub fn put(key: String, value: &impl Serialize, expires: Option<Time>) -> Result<Self, Error> {
         let value = serde_json::to_vec(value).or(Err(Error::Unavailable))?.into();
         Ok(Self { key, condition: Condition::None, operation: Operation::Put { value, expires } })
+    }
+
+    pub fn when(self, revision: Option<Revision>) -> Self {
+        Self { condition: Condition::Is(revision), ..self }
     }
 
     pub fn delete(key: String) -> Self {

@@ -68,9 +68,9 @@ impl Checked {
         while walk.advance().map_err(damaged)? {
             for summary in walk.records().filter_map(|r| serde_json::from_slice(r.bytes).ok()) {
                 match summary {
-                    Summary { admitted: true, seq, versions_written, .. } => {
+                    Summary { admitted: true, seq, versions_written, volatile, .. } => {
                         open.insert(seq);
-                        writes.extend(versions_written.map(|_| seq));
+                        writes.extend(versions_written.filter(|_| !volatile).map(|_| seq));
                     }
                     Summary { call: Some(call), executed: Some(executed), .. } => {
                         open.remove(&call);

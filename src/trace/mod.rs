@@ -27,8 +27,8 @@ pub use note::{Checkpoint, Verifier};
 pub use proof::Proof;
 pub use read::{Fault, Stored};
 pub use record::{
-    Approver, Charge, Claim, ClaimSort, DecisionRecord, Event, HandleCounts, OperatorRecord,
-    Outcome, OutcomeRecord, Reveal, Summary, SummaryRecord, Version, Versions,
+    Approver, Charge, Claim, ClaimSort, DecisionRecord, DeliveryRecord, Event, HandleCounts,
+    OperatorRecord, Outcome, OutcomeRecord, Reveal, Summary, SummaryRecord, Version, Versions,
 };
 pub use tiles::{export, verify_export};
 pub use writer::Receipt;
@@ -111,6 +111,10 @@ impl Trace {
 
     pub async fn commit_operation(&self, record: &OperatorRecord) -> Result<Receipt, Refusal> {
         self.commit_as("operator", record, Effect::None).await
+    }
+
+    pub async fn commit_delivery(&self, record: &DeliveryRecord) -> Result<Receipt, Refusal> {
+        self.commit_as("delivery", record, Effect::None).await
     }
 
     pub async fn commit_event(&self, event: Event) -> Result<Receipt, Refusal> {

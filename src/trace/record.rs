@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::call::{
-    ApprovalId, Code, Cost, Decision, Details, Executed, Kind, Label, Name, Spent, Unread, Verdict,
+    ApprovalId, Author, Code, Cost, Decision, Details, Executed, Kind, Label, Name, Spent, Unread,
+    Verdict,
 };
 use crate::clock::Time;
 use crate::config::Role;
@@ -51,8 +52,16 @@ pub struct DecisionRecord {
     /// For a decision on a reply or on a handle, the decision on its request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub call: Option<u64>,
+    /// For a call that the gateway made itself, the decision on the call that needed it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent_call: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_key: Option<String>,
+    /// The call's other actions and resources, such as `delete Memory::"carts"`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub also: Vec<String>,
+    #[serde(skip_serializing_if = "Author::is_model")]
+    pub author: Author,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub dlp: BTreeSet<Kind>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -81,6 +90,9 @@ pub struct DecisionRecord {
     pub callee_session: Option<String>,
     #[serde(flatten)]
     pub versions: Versions,
+    /// The versions that the rules read at `context.memory`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub facts_read: Vec<Version>,
     /// The names and types of the top-level arguments.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub arguments: BTreeMap<String, &'static str>,
@@ -190,9 +202,25 @@ pub struct Versions {
     pub read: Vec<Version>,
     #[serde(rename = "versions_written", skip_serializing_if = "Vec::is_empty")]
     pub written: Vec<Version>,
+    /// A store failed, and may or may not have these.
+    #[serde(rename = "versions_unknown", skip_serializing_if = "Vec::is_empty")]
+    pub unknown: Vec<Version>,
+    /// What is written is scratch memory, which the journal does not hold.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub volatile: bool,
 }
 
-#[derive(Clone, Debug, Serialize)]
+/// The versions that a read returned, where its decision could not name them yet.
+#[derive(Debug, Serialize)]
+pub struct DeliveryRecord {
+    pub time: Time,
+    pub call: u64,
+    pub agent_id: Name,
+    pub session: Option<String>,
+    pub versions_read: Vec<Version>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Version {
     pub memory_key: String,
     pub version: u64,
@@ -234,6 +262,14 @@ pub struct OutcomeRecord {
     pub unscanned_parts: Vec<Unread>,
     #[serde(flatten)]
     pub handles: HandleCounts,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub labels_gained: BTreeSet<Label>,
+    /// The memory items that were left out of the reply.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub withheld: usize,
+    /// What an outside store has applied.
+    #[serde(flatten)]
+    pub versions: Versions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -280,6 +316,9 @@ impl OutcomeRecord {
             unscanned: false,
             unscanned_parts: Vec::new(),
             handles: HandleCounts::default(),
+            labels_gained: BTreeSet::new(),
+            withheld: 0,
+            versions: Versions::default(),
         }
     }
 }
@@ -315,6 +354,10 @@ pub enum Event {
     DamageFound {
         fault: String,
     },
+    /// The scratch memory of these sessions is about to be stored.
+    Checkpoint {
+        sessions: Vec<String>,
+    },
     /// A channel has taken a message about an approval.
     Notified {
         approval_id: ApprovalId,
@@ -337,4 +380,6 @@ pub struct Summary {
     pub admitted: bool,
     pub executed: Option<Executed>,
     pub versions_written: Option<serde::de::IgnoredAny>,
+    #[serde(default)]
+    pub volatile: bool,
 }

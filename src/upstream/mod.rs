@@ -110,7 +110,7 @@ pub struct Upstream {
     credential: Option<Credential>,
     header: ArcSwapOption<Header>,
     oauth: Option<Arc<Renewer>>,
-    timeout: Duration,
+    pub timeout: Duration,
 }
 
 impl Upstream {

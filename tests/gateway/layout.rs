@@ -9,6 +9,7 @@ const ROWS: &[&[&str]] = &[
     &["server"],
     &["protocol"],
     &["gateway"],
+    &["stores"],
     &["approval", "handles", "memory", "session"],
     &["limits"],
     &["telemetry"],

@@ -1,6 +1,7 @@
 //! A call from its receipt to its outcome.
 
 mod obligations;
+mod stored;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,7 +10,8 @@ use super::admit::Admission;
 use super::inspect::Inspection;
 use super::{Arrival, Gateway, record, unblocking};
 use crate::call::{
-    Action, Call, Code, Decision, Executed, Item, Mode, Name, Observed, Refusal, Subject, Tool,
+    Action, Call, Code, Decision, Executed, Item, Mode, Name, Observed, Refusal, Resource, Subject,
+    Tool,
 };
 use crate::clock::Time;
 use crate::dlp::{Echoes, Lens, Swap};
@@ -37,6 +39,7 @@ pub struct Exchange {
     /// What the target has been given of the values behind handles.
     opened: Values,
     echoes: Option<Box<Echoes>>,
+    owed: Option<Box<stored::Owed>>,
 }
 
 impl Exchange {
@@ -67,6 +70,7 @@ impl Exchange {
             receipt,
             opened: Values::new(),
             echoes: None,
+            owed: None,
         }
     }
 
@@ -177,6 +181,10 @@ impl Exchange {
         &self.receipt
     }
 
+    pub fn shared_receipt(&self) -> Arc<Receipt> {
+        self.receipt.clone()
+    }
+
     pub fn event(&self, event: Event) {
         self.gateway.trace.event(event);
     }
@@ -200,9 +208,10 @@ impl Exchange {
                 || self.policies.enforces(Action::Receive, &self.subject.resource))
     }
 
-    /// Whether the caller could also do `action` to this resource.
-    pub fn would_allow(&self, action: Action) -> bool {
-        let call = self.call(action, self.subject.tool.clone(), Item::default());
+    /// Whether the caller could also do `action` to a resource.
+    pub fn would_allow(&self, action: Action, resource: &Resource) -> bool {
+        let item = Item { resource: Some(resource.clone()), ..Item::default() };
+        let call = self.call(action, self.subject.tool.clone(), item);
         let judge = self.gateway.judge_of(&call.subject, &self.policies, Time::now());
         let verdict = judge.judge(&call, &judge.inspect(&call, false)).verdict;
         self.gateway.bar(&call.subject, judge.now).is_ok()
@@ -211,13 +220,17 @@ impl Exchange {
 
     /// Whether some content could make the policies let the caller do this.
     pub fn could_allow(&self, action: Action, tool: Option<Tool>) -> bool {
-        let subject = Subject {
-            action,
-            tool: tool.unwrap_or_else(|| self.subject.tool.clone()),
-            ..self.subject.clone()
-        };
-        could_allow(&subject, &self.policies)
-            && (!subject.action.needs_permit() || subject.caller.credential.check(&subject).is_ok())
+        let tool = tool.unwrap_or_else(|| self.subject.tool.clone());
+        self.could_pass(&Subject { action, tool, ..self.subject.clone() })
+    }
+
+    pub fn could_allow_on(&self, action: Action, resource: Resource) -> bool {
+        self.could_pass(&Subject { action, resource, ..self.subject.clone() })
+    }
+
+    fn could_pass(&self, subject: &Subject) -> bool {
+        could_allow(subject, &self.policies)
+            && (!subject.action.needs_permit() || subject.caller.credential.check(subject).is_ok())
     }
 
     /// Notes that the target has answered.
@@ -269,7 +282,7 @@ impl Exchange {
         }
         let inspection = unblocking(&call.items, || judge.inspect(&call, false));
         self.outcome.dlp.extend(inspection.dlp.iter().flatten());
-        if !asks && !self.policies.has_rules(call.subject.action.clone(), &self.subject.resource) {
+        if !asks && !self.policies.has_rules(call.subject.action.clone(), &call.subject.resource) {
             return Ok((inspection, Values::new(), resealed));
         }
         let (began, enforced) = (self.begin(), self.subject.mode == Mode::Enforce);
@@ -336,6 +349,7 @@ impl Exchange {
                 | Code::PolicyError
                 | Code::CannotSanitize
                 | Code::Suspended
+                | Code::TooManyResults
         );
         if self.outcome.executed == Executed::Yes {
             refusal.executed = Executed::Yes;
@@ -354,8 +368,9 @@ impl Exchange {
     }
 
     fn call(&self, action: Action, tool: Tool, item: Item) -> Call {
+        let resource = item.resource.as_ref().unwrap_or(&self.subject.resource).clone();
         Call {
-            subject: Subject { action, tool, ..self.subject.clone() },
+            subject: Subject { action, tool, resource, ..self.subject.clone() },
             items: vec![item],
             flaw: None,
         }

@@ -7,7 +7,6 @@ use super::Exchange;
 use crate::call::{Executed, Item, Mode, Refusal, Resource};
 use crate::clock::Time;
 use crate::limits::{Closing, KeptReply};
-use crate::session::Marks;
 use crate::trace::{ClaimSort, OutcomeRecord};
 use crate::upstream::{Body, full};
 
@@ -29,29 +28,24 @@ impl Exchange {
         Ok(())
     }
 
-    /// Gives the session the labels of what has answered, before any of the answer leaves.
-    pub(in crate::gateway) async fn take_labels(&self) -> Result<(), Refusal> {
+    /// Makes all that the reply so far depends on durable, before any of it leaves: the labels
+    /// that it gives the session, the handles in it, and the record of the versions in it.
+    pub async fn release(&mut self) -> Result<(), Refusal> {
         let (action, resource) = (&self.subject.action, &self.subject.resource);
-        let Some(upstream) = self.gateway.upstream(resource).filter(|_| action.needs_permit())
-        else {
-            return Ok(());
-        };
-        let of_tool =
-            self.policies.tool(action, resource).into_iter().flat_map(|tool| &tool.labels);
-        let marks = Marks {
-            labels: upstream.labels.iter().chain(of_tool).cloned().collect(),
-            ..Marks::default()
-        };
-        let Some(session) = self.request.session.as_ref().filter(|_| !marks.labels.is_empty())
-        else {
-            return Ok(());
-        };
-        let marked = Box::pin(self.gateway.sessions.mark(session, &marks, &self.receipt)).await;
-        self.unless_shadow(marked.map_err(Refusal::from))
+        let upstream = self.gateway.upstream(resource).filter(|_| action.needs_permit());
+        let tool = upstream.and_then(|_| self.policies.tool(action, resource));
+        let labels: Vec<_> = (upstream.iter().flat_map(|upstream| &upstream.labels))
+            .chain(tool.iter().flat_map(|tool| &tool.labels))
+            .cloned()
+            .collect();
+        self.gain(labels);
+        let Some(owed) = self.owed.take() else { return Ok(()) };
+        let paid = Box::pin(self.pay(*owed)).await;
+        self.unless_shadow(paid)
     }
 
     /// A store that fails stops no call in shadow mode.
-    fn unless_shadow<T: Default>(&self, result: Result<T, Refusal>) -> Result<T, Refusal> {
+    pub fn unless_shadow<T: Default>(&self, result: Result<T, Refusal>) -> Result<T, Refusal> {
         result.or_else(|refusal| {
             if self.subject.mode == Mode::Shadow { Ok(T::default()) } else { Err(refusal) }
         })

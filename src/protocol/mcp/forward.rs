@@ -8,9 +8,9 @@ use http::{Method, Response};
 use super::message::{self, Message};
 use super::request::Passage;
 use super::sieve::Returns;
-use super::{Link, mirror};
+use super::{Conversation, memory, mirror};
 use crate::call::{Code, Executed, Item, Mode, Refusal};
-use crate::gateway::{Exchange, Sent, Target};
+use crate::gateway::{Exchange, Preparation, Sent, Target};
 use crate::json::Rules;
 use crate::protocol::Inbound;
 use crate::protocol::relay::{self, Answer, Terms};
@@ -39,6 +39,12 @@ impl Target for Passage<'_> {
         }
     }
 
+    async fn prepare(&mut self, preparation: &mut Preparation<'_>) -> Result<(), Refusal> {
+        self.planned
+            .as_mut()
+            .map_or(Ok(()), |planned| planned.prepare(preparation, &self.front.gateway))
+    }
+
     async fn forward(
         self,
         changed: Option<Vec<Item>>,
@@ -56,19 +62,32 @@ impl Target for Passage<'_> {
             mut asked,
             judged,
             spans,
+            mut planned,
             ..
         } = self;
         let Inbound { arrival, mut head, body, hung_up, .. } = inbound;
         if let Some((_, asked)) = asked.as_mut().filter(|_| exchange.has_opened()) {
             asked.origin.opened = exchange.opened();
         }
+        let rules = Rules::strict(front.config.http.max_json_depth);
         let changed = changed.map(|items| {
-            let rules = Rules::strict(front.config.http.max_json_depth);
-            let edits =
-                spans.iter().zip(&items).flat_map(|(spans, item)| spans.edits(item)).collect();
+            let own = items.iter().skip(items.len().saturating_sub(spans.len()));
+            let mut edits: Vec<_> =
+                spans.iter().zip(own).flat_map(|(spans, item)| spans.edits(item)).collect();
+            edits.extend(planned.iter().flat_map(|planned| planned.edits(&items, &judged)));
             let after = Message::parse(message::splice(&judged, edits), rules)?;
             mirror::follow(&mut head.headers, &Message::parse(judged.clone(), rules)?, &after);
+            if let Some(planned) = &mut planned {
+                planned.revise(memory::plan(&after, &after.method().unwrap_or_default())?)?;
+            }
             Ok::<_, Refusal>(after.raw().clone())
+        });
+        let stored = planned.map(|planned| {
+            let request = Message::parse(judged.clone(), rules)?;
+            Ok::<_, Refusal>((
+                planned,
+                Conversation::of(server, &subject.caller, conversation.clone(), &request),
+            ))
         });
         drop(judged);
         // We have checked the origin, and the server would check it against its own address.
@@ -91,21 +110,18 @@ impl Target for Passage<'_> {
                 if subject.mode == Mode::Shadow { Ok(()) } else { Err(refusal) }
             })?;
         }
-        let send = async {
-            match &server.link {
-                Link::Remote { upstream, query } => {
-                    upstream.send(request, "", query.as_deref(), receipt).await
-                }
-                Link::Stdio(bridge) => bridge.send(request, caller, receipt).await,
-            }
-        };
         // Without sessions, hanging up is how a client cancels.
         let cancelled =
             || Refusal::new(Code::Cancelled, "the client hung up").executed(Executed::Unknown);
-        let response = if addressee.modern {
-            hung_up.run_until_cancelled(send).await.ok_or_else(cancelled)?
-        } else {
-            send.await
+        let response = match stored.transpose()? {
+            Some((planned, own)) => {
+                Box::pin(own.pass(&planned, request, &front.gateway, exchange)).await
+            }
+            None if addressee.modern => hung_up
+                .run_until_cancelled(server.send(request, caller, receipt))
+                .await
+                .ok_or_else(cancelled)?,
+            None => server.send(request, caller, receipt).await,
         }?;
 
         exchange.answered(response.status().as_u16());

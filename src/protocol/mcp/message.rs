@@ -113,6 +113,16 @@ impl Message {
         self.at(&["params", "_meta", VERSION_KEY]).is_some()
     }
 
+    /// Of a message without a session, what another must have in its `_meta` to be of the same client.
+    pub fn own_meta(&self) -> Option<serde_json::Value> {
+        let members = self.at(&["params", "_meta"]).filter(|_| self.is_modern())?.members();
+        let each = members.filter_map(|(key, value)| {
+            let key = key.as_str().filter(|key| key.starts_with("io.modelcontextprotocol/"))?;
+            Some((key.into_owned(), serde_json::from_str::<serde_json::Value>(value.raw()).ok()?))
+        });
+        Some(each.collect())
+    }
+
     /// Applies edits, and reads the result afresh. Gives whether there were any.
     pub fn apply(&mut self, edits: Vec<Edit>) -> Result<bool, Refusal> {
         if edits.is_empty() {

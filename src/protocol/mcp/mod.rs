@@ -4,6 +4,7 @@
 mod content;
 mod events;
 mod forward;
+mod memory;
 mod message;
 pub mod mirror;
 mod refusal;
@@ -23,6 +24,7 @@ use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
 use tokio_util::sync::CancellationToken;
 
 pub use events::Messages;
+pub(super) use memory::Conversation;
 pub use message::VERSION_KEY;
 
 use super::body::Inflow;
@@ -38,6 +40,7 @@ use crate::session::{Claim, Origin};
 use crate::source::Problem;
 use crate::state::Store;
 use crate::sync::lock;
+use crate::trace::Receipt;
 use crate::upstream::{Body, Upstream, full};
 use refusal::Addressee;
 use request::Passage;
@@ -51,6 +54,8 @@ const REMEMBERED: usize = 16_384;
 pub(super) struct Server {
     name: Name,
     mode: Option<Mode>,
+    /// It is the MCP memory server.
+    is_store: bool,
     terms: Terms,
     link: Link,
     watch: Watch,
@@ -115,6 +120,7 @@ impl Server {
         Ok(Self {
             name: name.clone(),
             mode: config.mode,
+            is_store: config.store.is_some(),
             terms: Terms::of(config),
             link,
             watch: Watch::new(),
@@ -175,6 +181,20 @@ impl Server {
             hung_up: CancellationToken::new(),
         };
         Box::pin(async move { problem::respond(server.serve(&front, inbound).await) })
+    }
+
+    async fn send(
+        &self,
+        request: Request<Body>,
+        caller: &Caller,
+        receipt: &Receipt,
+    ) -> Result<Response<Body>, Refusal> {
+        match &self.link {
+            Link::Remote { upstream, query } => {
+                upstream.send(request, "", query.as_deref(), receipt).await
+            }
+            Link::Stdio(bridge) => bridge.send(request, caller, receipt).await,
+        }
     }
 
     /// Renews the credential, and ends the servers that have been idle for long.

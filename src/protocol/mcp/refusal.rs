@@ -91,6 +91,8 @@ fn concerns_one_call(code: Code) -> bool {
         || matches!(
             code,
             Code::InvalidArguments
+                | Code::SchemaViolation
+                | Code::TooManyResults
                 | Code::UnknownMethod
                 | Code::UnknownTask
                 | Code::UnknownApproval

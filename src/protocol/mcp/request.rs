@@ -4,17 +4,19 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderMap, Method};
+use serde_json::json;
 
 use super::content::{Cutter, Fields, Spans};
 use super::message::{self, LONGEST_NAME, Message};
 use super::refusal::Addressee;
-use super::{Asked, Server, Sort, mirror};
+use super::{Asked, Server, Sort, memory, mirror};
 use crate::call::{Action, Call, Code, Item, Mode, Part, Place, Refusal, Resource, Subject, Tool};
 use crate::config::{self, ToolConfig};
 use crate::gateway::Arrival;
 use crate::identity::session_in_baggage;
 use crate::json::{Rules, Type, Value};
 use crate::protocol::relay::headers;
+use crate::protocol::store::Planned;
 use crate::protocol::{Front, Inbound};
 use crate::session::{Claim, Origin};
 
@@ -62,6 +64,8 @@ pub(super) struct Passage<'a> {
     pub unknown_params: Option<Arc<str>>,
     /// The Aegis session that its `_meta` names.
     pub named_session: Option<String>,
+    /// For a call to the memory server. Its items come before those of `spans`.
+    pub planned: Option<Box<Planned>>,
 }
 
 impl<'a> Passage<'a> {
@@ -94,6 +98,7 @@ impl<'a> Passage<'a> {
             has_binary: false,
             unknown_params: None,
             named_session: None,
+            planned: None,
         };
         let (items, flaw) = match passage.items().await {
             Ok(items) => (items, None),
@@ -153,6 +158,10 @@ impl<'a> Passage<'a> {
         if policies.asks_for_approvals() {
             self.heed_cancellation(&message, &method);
         }
+        if self.server.is_store && !PROTOCOL.contains(&&*method) && method != "resources/subscribe"
+        {
+            return self.read_stored(&message, &method);
+        }
         let asked = self.classify(&message, &method, upstream).await;
         let declared =
             upstream.tools.get(&self.subject.tool.judged).filter(|_| method == "tools/call");
@@ -196,6 +205,27 @@ impl<'a> Passage<'a> {
         Ok(items)
     }
 
+    fn read_stored(&mut self, message: &Message, method: &str) -> Result<Vec<Item>, Refusal> {
+        self.addressee.wants_tool_result = method == "tools/call";
+        let planned = Planned::new(&self.server.name, memory::plan(message, method)?);
+        let mut items = planned.items(message.raw(), &mut self.subject, &self.front.gateway)?;
+        let rest = Cutter::whole(message, Fields::None, &["name", "arguments", "uri"])?;
+        if !rest.0.parts.is_empty() {
+            items.push(self.cut(rest));
+        }
+        let sort = if self.addressee.wants_tool_result { Sort::ToolResult } else { Sort::Data };
+        self.asked = message
+            .id()
+            .map(|id| (message::key(id), Asked { origin: self.subject.tool.clone().into(), sort }));
+        self.unknown_params = Some(
+            json!({ "method": method, "name": message.text(&["params", "name"]) })
+                .to_string()
+                .into(),
+        );
+        self.planned = Some(planned.into());
+        Ok(items)
+    }
+
     /// Names the action, and sees that the request may be made of this upstream at all.
     async fn classify(
         &mut self,
@@ -219,7 +249,7 @@ impl<'a> Passage<'a> {
             (self.subject.action, self.subject.tool) =
                 (Action::Tool(declared.action.clone()), Tool::named(name.clone()));
             Sort::Data
-        } else if PROTOCOL.contains(&method) {
+        } else if PROTOCOL.contains(&method) || self.server.is_store {
             self.subject.tool = Tool::named(method.into());
             return self.classify_protocol(message, method).await;
         } else {

@@ -8,7 +8,7 @@ use http::{HeaderMap, Response};
 use super::content::{Cutter, Fields, Spans};
 use super::message::{self, Edit, Message, keep_only};
 use super::refusal::Addressee;
-use super::{Asked, Server, Sort};
+use super::{Asked, Server, Sort, memory};
 use crate::call::{Action, Code, Item, Mode, Refusal, Tool};
 use crate::gateway::Exchange;
 use crate::json::{Rules, Scaled, Value};
@@ -170,13 +170,24 @@ impl Returns {
             asked.iter().flat_map(|asked| asked.origin.opened.iter().cloned()).collect();
         exchange.expect_back(&opened).await?;
         let mut changed = message.apply(edits)? | questions(message, "result", exchange).await?;
+        let mut left: &[&str] = if listing.is_some() { &["tools"] } else { &[] };
+        let mut has_items = false;
+        if self.server.is_store {
+            match Box::pin(memory::govern(&self.server, message, &self.front.gateway, exchange))
+                .await?
+            {
+                Some(edits) => {
+                    (changed, left, has_items) =
+                        (message.apply(edits)? | changed, &memory::HOLDERS, true)
+                }
+                None => memory::refuse_other(message, exchange)?,
+            }
+        }
         for Asked { origin, sort } in asked {
-            let (item, spans) = Cutter::whole(
-                message,
-                Fields::In("structuredContent"),
-                if listing.is_some() { &["tools"] } else { &[] },
-            )?;
-            if !item.parts.is_empty() || matches!(sort, Sort::ToolResult | Sort::Data) {
+            let (item, spans) = Cutter::whole(message, Fields::In("structuredContent"), left)?;
+            if !item.parts.is_empty()
+                || (matches!(sort, Sort::ToolResult | Sort::Data) && !has_items)
+            {
                 let tool = origin.tool.clone();
                 changed |=
                     message.apply(judge(exchange, Action::Receive, tool, (item, spans)).await?)?;

@@ -158,8 +158,12 @@ impl Server {
             }
             let action = declared
                 .map_or_else(|| format!("{}.*", self.name).into(), |tool| tool.action.clone());
-            let callable =
-                exchange.could_allow(Action::Tool(action), Some(Tool::named(name.clone())));
+            let callable = match self.is_store {
+                true => super::memory::is_callable(self, &name, exchange),
+                false => {
+                    exchange.could_allow(Action::Tool(action), Some(Tool::named(name.clone())))
+                }
+            };
             kept.push((name, callable.then_some(offered)));
         }
         let mut changed = lock(&view.changed);
@@ -210,18 +214,8 @@ impl Server {
         call: &Message,
     ) -> Result<(), Refusal> {
         let mut params = serde_json::Map::new();
-        if call.is_modern() {
-            let meta = call.at(&["params", "_meta"]).into_iter().flat_map(Value::members);
-            let meta = meta.filter_map(|(key, value)| {
-                Some((key.as_str()?.into_owned(), serde_json::from_str(value.raw()).ok()?))
-            });
-            params.insert(
-                "_meta".into(),
-                meta.filter(|(key, _): &(String, serde_json::Value)| {
-                    key.starts_with("io.modelcontextprotocol/")
-                })
-                .collect(),
-            );
+        if let Some(meta) = call.own_meta() {
+            params.insert("_meta".into(), meta);
             headers.insert(mirror::METHOD, HeaderValue::from_static("tools/list"));
         }
         for _ in 0..MAX_PAGES {

@@ -97,7 +97,9 @@ pub(super) async fn resume(desk: Desk, Given(named): Given<Named>) -> Answer {
 }
 
 pub(super) async fn session(desk: Desk, Asked(named): Asked<Named>) -> Answer {
-    let mut caller = crate::call::Caller::default();
+    let agent = named.agent.as_deref().and_then(|agent| desk.node.config.agents.get(agent.trim()));
+    let labels = agent.map(|agent| agent.labels.clone()).unwrap_or_default();
+    let mut caller = crate::call::Caller { labels, ..Default::default() };
     for session in named.sessions(&desk)? {
         desk.node.gateway.sessions.marks(&session).await?.inspect(|marks| marks.apply(&mut caller));
     }

@@ -154,11 +154,13 @@ impl Failure {
 
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
-        let by_caller = refusal.code == Code::Unauthenticated;
-        Self(
-            if by_caller { StatusCode::UNAUTHORIZED } else { StatusCode::SERVICE_UNAVAILABLE },
-            refusal.reason,
-        )
+        let status = match refusal.code {
+            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Code::NotFound => StatusCode::NOT_FOUND,
+            Code::IllegalTransition => StatusCode::CONFLICT,
+            _ => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self(status, refusal.reason)
     }
 }
 

@@ -3,6 +3,7 @@
 pub(super) mod approvals;
 mod control;
 mod desk;
+mod memory;
 mod page;
 mod probes;
 mod records;
@@ -53,6 +54,12 @@ fn api(node: Arc<Node>) -> Router {
         .route("/v1/approvals/{id}/reveal", post(approvals::reveal))
         .route("/v1/budget", get(control::budget))
         .route("/v1/chain/key", get(records::chain_key))
+        .route("/v1/memory/adopt", post(memory::adopt))
+        .route("/v1/memory/clear-label", post(memory::clear_label))
+        .route("/v1/memory/confirm", post(memory::confirm))
+        .route("/v1/memory/discard", post(memory::discard))
+        .route("/v1/memory/quarantine", get(memory::quarantine))
+        .route("/v1/memory/show", post(memory::show))
         .route("/v1/session", get(control::session))
         .route("/v1/session/reset", post(control::reset))
         .route("/v1/suspensions", get(control::suspensions))

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::index::Pointer;
 use crate::clock::Time;
 use crate::keys::{self, Cipher, Keys};
+use crate::recent::Recent;
 use crate::segment::{self, Appender, Batch, Folder, Position, Reader};
 use crate::state::Revision;
 use crate::sync::lock;
@@ -27,6 +28,7 @@ pub(super) struct Journal {
     pub folder: Folder,
     keys: Arc<Keys>,
     ciphers: Mutex<HashMap<u64, Arc<Cipher>>>,
+    files: Mutex<Recent<u64, Arc<File>>>,
 }
 
 /// The first line of a change's plaintext. Its value follows.
@@ -59,7 +61,7 @@ impl Label {
 
 impl Journal {
     pub fn new(folder: Folder, keys: Arc<Keys>) -> Self {
-        Self { folder, keys, ciphers: Mutex::default() }
+        Self { folder, keys, ciphers: Mutex::default(), files: Recent::new(32).into() }
     }
 
     /// Reads the newest segment, and sees that none is missing. A new data folder gets its first.
@@ -115,8 +117,7 @@ impl Journal {
 
     pub fn value(&self, key: &str, pointer: Pointer) -> io::Result<Bytes> {
         let mut line = vec![0; pointer.length as usize];
-        File::open(self.folder.file(pointer.at.segment))?
-            .read_exact_at(&mut line, pointer.at.offset)?;
+        self.file(pointer.at.segment)?.read_exact_at(&mut line, pointer.at.offset)?;
         let (label, value) = self.open(pointer.at, &line)?;
         (label.key == key).then_some(value).ok_or_else(|| self.damaged(pointer.at))
     }
@@ -157,6 +158,15 @@ impl Journal {
             true => Ok((reader, batch)),
             false => Err(self.damaged(reader.end())),
         }
+    }
+
+    fn file(&self, segment: u64) -> io::Result<Arc<File>> {
+        if let Some(file) = lock(&self.files).get(&segment) {
+            return Ok(file.clone());
+        }
+        let file = Arc::new(File::open(self.folder.file(segment))?);
+        lock(&self.files).insert(segment, file.clone());
+        Ok(file)
     }
 
     fn cipher(&self, segment: u64) -> io::Result<Arc<Cipher>> {

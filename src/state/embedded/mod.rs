@@ -136,10 +136,22 @@ impl View {
 
 #[async_trait]
 impl Store for Embedded {
-    async fn get_many(&self, keys: Vec<String>, now: Time) -> Result<Vec<Option<Entry>>, Error> {
+    async fn get_within(
+        &self,
+        keys: Vec<String>,
+        bytes: usize,
+        now: Time,
+    ) -> Result<Vec<Option<Entry>>, Error> {
         self.read(move |view| {
-            let pointers: Vec<_> =
-                view.with_index(|index| keys.iter().map(|key| index.get(key, now)).collect())?;
+            let mut room = Some(bytes as u64);
+            let pointers: Vec<_> = view.with_index(|index| {
+                let next = |key: &String| {
+                    let (left, found) = (room?, index.get(key, now));
+                    room = left.checked_sub(found.iter().flatten().map(|at| at.length).sum());
+                    Some(found)
+                };
+                keys.iter().map_while(next).collect()
+            })?;
             keys.iter()
                 .zip(pointers)
                 .map(|(key, found)| found.map(|at| view.entry(key, at)).transpose())

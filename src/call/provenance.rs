@@ -1,0 +1,60 @@
+//! The origin of one version of a memory item. The gateway assigns all of it.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Label, Name};
+use crate::clock::Time;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Provenance {
+    pub writer: Name,
+    pub author: Author,
+    pub session: String,
+    pub labels: BTreeSet<Label>,
+    pub written_at: Time,
+    /// The id of the decision record that let the write through.
+    pub record: String,
+    pub policy_version: Name,
+    pub parent_span: Option<String>,
+    pub content_hash: String,
+    /// An agent, an end user, or a session's keyed hash.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
+    /// The id of the record by which a person took it out of quarantine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub confirmed: Option<String>,
+}
+
+impl Provenance {
+    /// The label of what was written to a store behind the gateway's back.
+    pub const UNVERIFIED: &str = "unverified";
+    /// Its writer. No agent can have this name.
+    pub const NOBODY: &str = "?";
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Author {
+    #[default]
+    Model,
+    System,
+    Human,
+}
+
+impl Author {
+    pub const ALL: [Self; 3] = [Self::Model, Self::System, Self::Human];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Model => "model",
+            Self::System => "system",
+            Self::Human => "human",
+        }
+    }
+
+    pub fn is_model(&self) -> bool {
+        *self == Self::Model
+    }
+}

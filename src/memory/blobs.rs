@@ -1,0 +1,266 @@
+//! The content of blobs: one encrypted file each, named by its item's keyed hash.
+//!
+//! A file is a line with the format, the data key and a salt, and then chunks that are each sealed
+//! with their number. Its size and its SHA-256 are in its item, so a cut or a swap shows.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use ring::digest::{Context, SHA256};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::{Memory, Version};
+use crate::call::{Code, Refusal};
+use crate::clock::Time;
+use crate::keys::{self, Cipher, Keys};
+use crate::segment::sync_parent;
+use crate::trace::Receipt;
+
+const FORMAT: &str = "aegis-blob 1";
+const CHUNK: usize = 256 << 10;
+/// A chunk's tag and nonce.
+const SEAL: usize = 28;
+const MAX_ARRIVING: usize = 16;
+/// A draft that has not grown for this long was left by a crash.
+const ABANDONED: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug)]
+pub(super) struct Blobs {
+    folder: PathBuf,
+    keys: Arc<Keys>,
+    arriving: Arc<Semaphore>,
+}
+
+/// A blob's value.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Descriptor {
+    pub size: usize,
+    pub content_type: String,
+}
+
+#[derive(Debug)]
+pub enum Content {
+    Whole(Bytes),
+    Spooled(Box<Spool>),
+}
+
+/// An encrypted draft, which is deleted unless it is kept.
+pub struct Spool {
+    file: NamedTempFile,
+    cipher: Cipher,
+    digest: Context,
+    size: usize,
+    pending: Vec<u8>,
+    _place: Option<OwnedSemaphorePermit>,
+}
+
+/// A blob that is being read.
+pub struct Blob {
+    file: File,
+    cipher: Cipher,
+    digest: Context,
+    address: String,
+    size: usize,
+    read: usize,
+}
+
+impl Content {
+    /// Its SHA-256, and its size.
+    pub fn measure(&self) -> (String, usize) {
+        match self {
+            Self::Whole(bytes) => (hex::encode(ring::digest::digest(&SHA256, bytes)), bytes.len()),
+            Self::Spooled(spool) => (hex::encode(spool.digest.clone().finish()), spool.size),
+        }
+    }
+}
+
+impl Blobs {
+    pub fn new(folder: PathBuf, keys: Arc<Keys>) -> Self {
+        Self { folder, keys, arriving: Semaphore::new(MAX_ARRIVING).into() }
+    }
+
+    fn path(&self, hash: &str) -> PathBuf {
+        self.folder.join(hash.replace(':', "-"))
+    }
+
+    fn draft(&self, place: Option<OwnedSemaphorePermit>) -> io::Result<Box<Spool>> {
+        keys::make_folder(&self.folder)?;
+        let (mut file, salt) =
+            (NamedTempFile::with_prefix_in("draft-", &self.folder)?, keys::random::<32>()?);
+        writeln!(file, "{FORMAT} {} {}", keys::DATA, hex::encode(salt))?;
+        let cipher = self.keys.cipher(&salt).ok_or_else(damaged)?;
+        Ok(Spool {
+            file,
+            cipher,
+            digest: Context::new(&SHA256),
+            size: 0,
+            pending: Vec::new(),
+            _place: place,
+        }
+        .into())
+    }
+
+    pub async fn keep(&self, content: Content, hash: &str, _: &Receipt) -> Result<(), Refusal> {
+        let (blobs, path) = (self.clone(), self.path(hash));
+        on_disk(move || {
+            let mut spool = match content {
+                Content::Spooled(spool) => spool,
+                Content::Whole(bytes) => blobs.draft(None)?.with(&bytes)?,
+            };
+            if !spool.pending.is_empty() {
+                spool.seal()?;
+            }
+            spool.file.as_file().sync_all()?;
+            spool.file.persist(&path)?;
+            sync_parent(&path)
+        })
+        .await
+    }
+}
+
+impl Spool {
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub async fn push(self: Box<Self>, bytes: Bytes) -> Result<Box<Self>, Refusal> {
+        on_disk(move || self.with(&bytes)).await
+    }
+
+    fn with(mut self: Box<Self>, mut bytes: &[u8]) -> io::Result<Box<Self>> {
+        self.digest.update(bytes);
+        while let Some(piece) = bytes
+            .split_off(..bytes.len().min(CHUNK - self.pending.len()))
+            .filter(|it| !it.is_empty())
+        {
+            self.pending.extend(piece);
+            self.size += piece.len();
+            if self.pending.len() == CHUNK {
+                self.seal()?;
+            }
+        }
+        Ok(self)
+    }
+
+    fn seal(&mut self) -> io::Result<()> {
+        let number = ((self.size - 1) / CHUNK) as u64;
+        self.file
+            .write_all(&self.cipher.seal(&number.to_be_bytes(), std::mem::take(&mut self.pending))?)
+    }
+}
+
+impl Blob {
+    pub fn is_read(&self) -> bool {
+        self.read == self.size
+    }
+
+    /// The next chunk. The last is given only if all of them were right.
+    pub async fn next(mut self) -> Result<Option<(Bytes, Self)>, Refusal> {
+        if self.is_read() {
+            return Ok(None);
+        }
+        on_disk(move || {
+            let mut sealed = vec![0; CHUNK.min(self.size - self.read) + SEAL];
+            self.file.read_exact(&mut sealed)?;
+            let chunk = self
+                .cipher
+                .open(&((self.read / CHUNK) as u64).to_be_bytes(), sealed)
+                .ok_or_else(damaged)?;
+            self.digest.update(&chunk);
+            self.read += chunk.len();
+            match self.is_read() && hex::encode(self.digest.clone().finish()) != self.address {
+                true => Err(damaged()),
+                false => Ok(Some((chunk.into(), self))),
+            }
+        })
+        .await
+    }
+}
+
+impl Memory {
+    /// For content that is too large to hold while its call is judged.
+    pub async fn spool(&self) -> Result<Box<Spool>, Refusal> {
+        let busy = || {
+            Refusal::new(
+                Code::Overloaded,
+                format!("{MAX_ARRIVING} blobs are arriving already; try again"),
+            )
+        };
+        let (blobs, place) = (
+            self.blobs.clone(),
+            self.blobs.arriving.clone().try_acquire_owned().map_err(|_| busy())?,
+        );
+        on_disk(move || blobs.draft(Some(place))).await
+    }
+
+    pub async fn open_blob(&self, version: &Version, size: usize) -> Result<Blob, Refusal> {
+        let (path, keys, address) =
+            (self.blobs.path(&version.hash), self.keys.clone(), version.key.clone());
+        on_disk(move || {
+            let start = format!("{FORMAT} {} ", keys::DATA);
+            let (mut file, mut line) = (File::open(path)?, vec![0; start.len() + 65]);
+            file.read_exact(&mut line)?;
+            let salt = line
+                .strip_prefix(start.as_bytes())
+                .and_then(|rest| hex::decode(rest.trim_ascii_end()).ok());
+            let cipher = salt.and_then(|salt| keys.cipher(&salt)).ok_or_else(damaged)?;
+            Ok(Blob { file, cipher, digest: Context::new(&SHA256), address, size, read: 0 })
+        })
+        .await
+    }
+
+    /// Deletes the files of which no version is left, and abandoned drafts.
+    pub async fn sweep_blobs(&self, now: Time) -> Result<(), Refusal> {
+        let folder = self.blobs.folder.clone();
+        for name in on_disk(move || old_files(&folder)).await? {
+            let (hash, path) = (name.replacen('-', ":", 1), self.blobs.folder.join(&name));
+            let _turn = self.turns.take([&*hash].into()).await;
+            let versions =
+                self.store.scan(format!("version/{hash}/"), String::new(), 1, now).await?;
+            if versions.is_empty() {
+                on_disk(move || std::fs::remove_file(path)).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn old_files(folder: &Path) -> io::Result<Vec<String>> {
+    let is_old = |entry: &std::fs::DirEntry| {
+        let changed = entry.metadata().and_then(|about| about.modified());
+        changed.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED))
+    };
+    let entries =
+        folder.exists().then(|| folder.read_dir()).transpose()?.into_iter().flatten().flatten();
+    let names = entries.filter(is_old).filter_map(|entry| entry.file_name().into_string().ok());
+    Ok(names.filter(|name| name.starts_with("h1-") || name.starts_with("draft-")).collect())
+}
+
+async fn on_disk<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Result<T, Refusal> {
+    let done = tokio::task::spawn_blocking(work).await.map_err(io::Error::other).flatten();
+    done.map_err(|error| {
+        tracing::error!(%error, "cannot use a blob's file");
+        Refusal::new(
+            Code::StoreUnavailable,
+            format!("the blob's file cannot be used: {}", error.kind()),
+        )
+    })
+}
+
+fn damaged() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "it is damaged, or a later version wrote it")
+}
+
+impl std::fmt::Debug for Spool {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Spool").field("size", &self.size).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,193 @@
+//! One scratch namespace: the items of all sessions, in memory, under one cap.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Bound;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{End, Version};
+use crate::call::Name;
+use crate::clock::Time;
+
+/// What an item takes beside its key and its value.
+const OVERHEAD: usize = 1024;
+
+#[derive(Debug)]
+pub(super) struct Scratch {
+    sliding: bool,
+    max_bytes: usize,
+    bytes: usize,
+    /// Numbers versions and uses. It starts at the time, so that no ETag outlives a restart.
+    clock: u64,
+    items: HashMap<String, Kept>,
+    by_use: BTreeMap<u64, String>,
+    /// By their keyed hashes.
+    sessions: HashMap<String, Session>,
+}
+
+#[derive(Debug)]
+struct Kept {
+    version: Version,
+    ttl: Option<Duration>,
+    used: u64,
+}
+
+#[derive(Debug, Default)]
+struct Session {
+    items: BTreeSet<String>,
+    /// The keyed hash of the end user of its last write.
+    user: Option<String>,
+    /// Its agent, if it has changed since its last checkpoint.
+    changed_by: Option<Name>,
+}
+
+/// A session's items, each with its `ttl`.
+pub(super) type Contents = Vec<(Version, Option<Duration>)>;
+
+impl Scratch {
+    pub fn new(sliding: bool, max_bytes: usize) -> Self {
+        let (items, by_use, sessions) = Default::default();
+        let clock = Time::now().micros().unsigned_abs();
+        Self { sliding, max_bytes, bytes: 0, clock, items, by_use, sessions }
+    }
+
+    pub fn next_number(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    pub fn get(&mut self, hash: &str, now: Time) -> Option<Version> {
+        let used = self.next_number();
+        let kept = self.items.get_mut(hash).filter(|kept| kept.is_live(now))?;
+        let hash = self.by_use.remove(&std::mem::replace(&mut kept.used, used))?;
+        self.by_use.insert(used, hash);
+        if let Some(ttl) = kept.ttl.filter(|_| self.sliding) {
+            kept.version.expires_at = Some(now.after(ttl));
+        }
+        Some(kept.version.clone())
+    }
+
+    pub fn put(&mut self, version: Version, user: Option<&str>) {
+        let ttl = version.expires_at.map(|time| time.since(version.provenance.written_at));
+        self.insert(version, ttl, user);
+    }
+
+    /// Puts in an item of a checkpoint, unless its time has run out.
+    pub fn restore(
+        &mut self,
+        mut version: Version,
+        ttl: Option<Duration>,
+        user: Option<&str>,
+        now: Time,
+    ) {
+        if let Some(ttl) = ttl.filter(|_| self.sliding) {
+            version.expires_at = Some(now.after(ttl));
+        }
+        if version.expires_at.is_none_or(|time| now < time) {
+            version.number = self.next_number();
+            self.insert(version, ttl, user);
+        }
+    }
+
+    fn insert(&mut self, mut version: Version, ttl: Option<Duration>, user: Option<&str>) {
+        self.remove(&version.hash);
+        let (hash, used) = (version.hash.clone(), self.next_number());
+        let session = self.sessions.entry(version.session().to_owned()).or_default();
+        session.user = user.map(str::to_owned);
+        session.changed_by = Some(version.provenance.writer.clone());
+        // A slice would keep all of the request that it came in.
+        version.value = Bytes::copy_from_slice(&version.value);
+        session.items.insert(hash.clone());
+        self.bytes += version.weight();
+        self.by_use.insert(used, hash.clone());
+        self.items.insert(hash, Kept { version, ttl, used });
+        while self.bytes > self.max_bytes && self.items.len() > 1 {
+            let Some((_, oldest)) = self.by_use.pop_first() else { break };
+            self.remove(&oldest);
+        }
+    }
+
+    fn remove(&mut self, hash: &str) {
+        let Some(Kept { version, used, .. }) = self.items.remove(hash) else { return };
+        self.by_use.remove(&used);
+        self.bytes -= version.weight();
+        let Some(session) = self.sessions.get_mut(version.session()) else { return };
+        session.items.remove(hash);
+        if session.items.is_empty() {
+            self.sessions.remove(version.session());
+        }
+    }
+
+    pub fn listed(&self, session: &str, prefix: &str, after: &str, limit: usize) -> Vec<String> {
+        let later = (Bound::Excluded(after), Bound::Unbounded);
+        let hashes =
+            self.sessions.get(session).into_iter().flat_map(|it| it.items.range::<str, _>(later));
+        let fits = |hash: &&String| {
+            self.items.get(*hash).is_some_and(|it| it.version.key.starts_with(prefix))
+        };
+        hashes.filter(fits).take(limit).cloned().collect()
+    }
+
+    pub fn has(&self, session: &str) -> bool {
+        self.sessions.contains_key(session)
+    }
+
+    /// For a checkpoint.
+    pub fn contents(&mut self, session: &str, now: Time) -> Contents {
+        let Some(session) = self.sessions.get_mut(session) else { return Vec::new() };
+        session.changed_by = None;
+        let kept = session.items.iter().filter_map(|hash| self.items.get(hash));
+        let kept = kept.filter(|it| it.is_live(now) && it.version.ended != Some(End::Deleted));
+        kept.map(|it| (it.version.clone(), it.ttl)).collect()
+    }
+
+    /// The sessions that have changed since their last checkpoint, with their agents and end users.
+    pub fn changed(&self) -> Vec<(String, Name, Option<String>)> {
+        let each = self.sessions.iter().filter_map(|(hash, session)| {
+            Some((hash.clone(), session.changed_by.clone()?, session.user.clone()))
+        });
+        each.collect()
+    }
+
+    /// Has the next periodic checkpoint try again.
+    pub fn note_change(&mut self, session: &str, agent: &Name) {
+        self.sessions
+            .get_mut(session)
+            .into_iter()
+            .for_each(|it| it.changed_by = Some(agent.clone()));
+    }
+
+    /// Gives how many items it had.
+    pub fn end(&mut self, session: &str) -> usize {
+        let hashes = self.sessions.remove(session).unwrap_or_default().items;
+        let had =
+            |hash: &&String| self.items.get(*hash).is_some_and(|it| it.version.ended.is_none());
+        let count = hashes.iter().filter(had).count();
+        hashes.iter().for_each(|hash| self.remove(hash));
+        count
+    }
+
+    pub fn forget_expired(&mut self, now: Time) {
+        let expired = self.items.iter().filter(|(_, kept)| !kept.is_live(now));
+        for hash in expired.map(|(hash, _)| hash.clone()).collect::<Vec<_>>() {
+            self.remove(&hash);
+        }
+    }
+}
+
+impl Kept {
+    fn is_live(&self, now: Time) -> bool {
+        self.version.expires_at.is_none_or(|time| now < time)
+    }
+}
+
+impl Version {
+    fn session(&self) -> &str {
+        self.provenance.owner.as_deref().unwrap_or_default()
+    }
+
+    fn weight(&self) -> usize {
+        OVERHEAD + self.key.len() + self.value.len()
+    }
+}

@@ -1,0 +1,120 @@
+//! What is stored of an item: its head, and its versions.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{Reference, Vector};
+use crate::call::{Item, Name, Part, Provenance, Refusal, Resource};
+use crate::clock::Time;
+use crate::json::Rules;
+use crate::state::{Change, Condition, Error, Operation};
+use crate::trace;
+
+/// English prose has about four, and JSON and other languages have fewer.
+const BYTES_A_TOKEN: usize = 3;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Version {
+    pub namespace: Name,
+    pub key: String,
+    pub hash: String,
+    pub number: u64,
+    pub provenance: Arc<Provenance>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Time>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stale_at: Option<Time>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended: Option<End>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vector: Option<Vector>,
+    /// The JSON as it was written.
+    #[serde(skip)]
+    pub value: Bytes,
+    /// As of when it was read.
+    #[serde(skip)]
+    pub is_stale: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum End {
+    Deleted,
+    Invalidated,
+    /// This is set on a version that had a value. The others are versions of their own.
+    Revoked,
+}
+
+/// Numbers are 0 where there is no such version.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Head {
+    pub newest: u64,
+    /// The newest that was not held back by a quarantine.
+    pub released: u64,
+    /// The oldest that a log still has.
+    pub first: u64,
+    /// The newest in a log that no model wrote.
+    pub guarded: u64,
+    /// Until when it is listed, in microseconds.
+    pub listed: i64,
+}
+
+impl Version {
+    pub(super) fn store_key(hash: &str, number: u64) -> String {
+        format!("version/{hash}/{number:020}")
+    }
+
+    pub(super) fn change(&self) -> Result<Change, Error> {
+        let mut stored = serde_json::to_vec(self).or(Err(Error::Unavailable))?;
+        stored.extend([&b"\n"[..], &self.value].concat());
+        Ok(Change {
+            key: Self::store_key(&self.hash, self.number),
+            condition: Condition::None,
+            operation: Operation::Put { value: stored.into(), expires: self.expires_at },
+        })
+    }
+
+    pub(super) fn decode(stored: &Bytes) -> Result<Self, Error> {
+        let end = memchr::memchr(b'\n', stored).ok_or(Error::Unavailable)?;
+        let version = serde_json::from_slice(&stored.slice(..end)).or(Err(Error::Unavailable))?;
+        Ok(Self { value: stored.slice(end + 1..), ..version })
+    }
+
+    pub fn reference(&self) -> Reference {
+        let (namespace, hash) = (self.namespace.clone(), self.hash.clone());
+        Reference { namespace, hash, version: Some(self.number) }
+    }
+
+    /// As the record of a read names it.
+    pub fn recorded(&self) -> trace::Version {
+        let record = Some(self.provenance.record.clone()).filter(|id| !id.is_empty());
+        trace::Version { memory_key: self.hash.clone(), version: self.number, record }
+    }
+
+    /// As rules judge it.
+    pub fn item(&self) -> Result<Item, Refusal> {
+        Ok(Item {
+            memory_key: Some(self.hash.clone()),
+            resource: Some(Resource::Memory(self.namespace.clone())),
+            provenance: Some(self.provenance.clone()),
+            ..Item::of(Part::json(self.value.clone(), Rules::lenient(512))?)
+        })
+    }
+
+    /// An estimate.
+    pub fn tokens(&self) -> usize {
+        self.value.len().div_ceil(BYTES_A_TOKEN)
+    }
+
+    pub(super) fn listed_until(&self) -> i64 {
+        self.ended.map_or(self.expires_at.map_or(i64::MAX, Time::micros), |_| 0)
+    }
+}
+
+impl Head {
+    pub fn store_key(hash: &str) -> String {
+        ["head/", hash].concat()
+    }
+}

@@ -1,0 +1,357 @@
+//! Changing items, one or many: staged before the record is written, and committed after.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::read::Heads;
+use super::version::Head;
+use super::{Address, Content, End, Found, Memory, Sight, Vector, Version, Waiting, Wanted};
+use crate::call::{Code, Mode, Name, Provenance, Refusal};
+use crate::clock::Time;
+use crate::config::{Namespace, States, Tier};
+use crate::state::{Change, Error};
+use crate::sync::{Turn, lock};
+use crate::trace::Receipt;
+
+#[derive(Debug)]
+pub struct Operation {
+    pub address: Address,
+    pub verb: Verb,
+    pub condition: Condition,
+    pub value: Bytes,
+    pub provenance: Provenance,
+    pub ttl: Option<Duration>,
+    pub stale_after: Option<Duration>,
+    pub vector: Option<Vector>,
+    pub blob: Option<Content>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    /// On a log, this appends.
+    Put,
+    End(End),
+    Revoke(u64),
+    Check,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum Condition {
+    #[default]
+    None,
+    Absent,
+    Present,
+    OneOf(Vec<u64>),
+    NoneOf(Vec<u64>),
+}
+
+/// Operations that can all be applied. No other writer has their items until this is dropped.
+#[derive(Debug)]
+pub struct Batch {
+    pub steps: Vec<Step>,
+    before: Heads,
+    after: HashMap<String, Head>,
+    _turns: Vec<Turn>,
+}
+
+#[derive(Debug)]
+pub struct Step {
+    pub address: Address,
+    /// The version that the operation meets.
+    pub found: Found,
+    pub written: Option<Version>,
+    /// For a blob that is there already, in place of `written`.
+    pub same: Option<Version>,
+    pub quarantined: bool,
+    /// Whose value it takes away.
+    pub replaces: Option<Arc<Provenance>>,
+    blob: Option<Content>,
+}
+
+impl Memory {
+    pub async fn stage(&self, operations: Vec<Operation>, sight: Sight) -> Result<Batch, Refusal> {
+        let durable = |wanted: &dyn Fn(&Namespace) -> bool| -> BTreeSet<&str> {
+            let settings = |it: &Operation| self.config.memory.get(&it.address.namespace);
+            let is_durable = |it: &Namespace| !matches!(it.tier, Tier::Scratch { .. });
+            let each = operations
+                .iter()
+                .filter(|it| settings(it).is_some_and(|it| is_durable(it) && wanted(it)));
+            each.map(|it| &*it.address.hash).collect()
+        };
+        let (machines, all) = (durable(&|it| it.states().is_some()), durable(&|_| true));
+        let on_arrival = self.heads(machines, sight.now).await?;
+        let turns = self.turns.take(operations.iter().map(|it| &*it.address.hash).collect()).await;
+        let before = self.heads(all, sight.now).await?;
+        let wanted = operations.iter().map(|it| {
+            let guarded = before.get(&it.address.hash).map_or(0, |(head, _)| head.guarded);
+            match it.verb {
+                Verb::Revoke(number) => Wanted::at(&it.address, number),
+                Verb::End(_) if guarded > 0 => Wanted::at(&it.address, guarded),
+                _ => Wanted::current(&it.address),
+            }
+        });
+        let mut fetch = self.fetch_by(&wanted.collect::<Vec<_>>(), &before, sight)?;
+        let (mut steps, mut after, is_many) = (Vec::new(), HashMap::new(), operations.len() > 1);
+        for (number, operation) in (1..).zip(operations) {
+            let hash = &operation.address.hash;
+            let [first, now] = [&on_arrival, &before]
+                .map(|heads| heads.get(hash).map(|it| it.0).unwrap_or_default());
+            let head = after.entry(hash.clone()).or_insert(now);
+            let mut step =
+                self.step(operation, fetch.only().await?, head, first != now, sight.mode);
+            // A transaction must not hold the values of all that it replaces.
+            if let (Ok(Step { found: Ok(version), .. }), true) = (&mut step, is_many) {
+                (version.value, version.vector) = Default::default();
+            }
+            steps.push(step.map_err(|refusal| match is_many {
+                true => Refusal { reason: format!("operation {number}: {refusal}"), ..refusal },
+                false => refusal,
+            })?);
+        }
+        Ok(Batch { steps, before, after, _turns: turns })
+    }
+
+    /// Checks one operation, and moves `head` past it.
+    fn step(
+        &self,
+        operation: Operation,
+        found: Found,
+        head: &mut Head,
+        overtaken: bool,
+        mode: Mode,
+    ) -> Result<Step, Refusal> {
+        let (_, namespace) = self.namespace(&operation.address.namespace)?;
+        let (verb, is_log) = (operation.verb, matches!(namespace.tier, Tier::Log { .. }));
+        let present = match (&found, is_log && !matches!(verb, Verb::Revoke(_))) {
+            (_, true) => (head.newest >= head.first.max(1)).then_some(head.newest),
+            (found, false) => found.as_ref().ok().map(|version| version.number),
+        };
+        let is_current = !matches!(verb, Verb::Revoke(number) if number != head.released);
+        if let Some(states) = namespace.states().filter(|_| verb != Verb::Check && is_current) {
+            transition(states, &operation, found.as_ref().ok(), overtaken)?;
+        }
+        operation.condition.check(present)?;
+        let quarantined = namespace.quarantines(&operation.provenance);
+        if quarantined
+            && mode == Mode::Enforce
+            && present.is_some()
+            && (matches!(verb, Verb::Revoke(_)) || (is_log && matches!(verb, Verb::End(_))))
+        {
+            let reason =
+                "this session's writes are quarantined here, and this one could not be held back";
+            return Err(Refusal::new(Code::Protected, reason));
+        }
+        // The same bytes, with no label or expiry that this write lacks, are there already.
+        let is_known = |blob: &Version| {
+            blob.expires_at.is_none()
+                && blob.provenance.labels.is_subset(&operation.provenance.labels)
+                && (operation.provenance.author.is_model() || !blob.provenance.author.is_model())
+        };
+        let is_known = operation.blob.is_some() && found.as_ref().is_ok_and(is_known);
+        let (address, mut operation) = (operation.address.clone(), operation);
+        let written = match (verb, &found) {
+            (Verb::Put, _) if is_known => None,
+            (Verb::Revoke(_), Ok(version)) => {
+                Some(Version { ended: Some(End::Revoked), ..version.clone() })
+            }
+            (Verb::Put, _) => Some(self.next_version(&mut operation, namespace, head)),
+            (Verb::End(_), _) if present.is_some() => {
+                Some(self.next_version(&mut operation, namespace, head))
+            }
+            _ => None,
+        };
+        let takes_away = written.is_some() && !(is_log && verb == Verb::Put);
+        let replaces = found.as_ref().ok().filter(|_| takes_away).map(|it| it.provenance.clone());
+        let same = found.as_ref().ok().filter(|_| verb == Verb::Put && written.is_none()).cloned();
+        let quarantined = quarantined && written.is_some() && !matches!(verb, Verb::Revoke(_));
+        Ok(Step { address, found, written, same, quarantined, replaces, blob: operation.blob })
+    }
+
+    fn next_version(
+        &self,
+        operation: &mut Operation,
+        namespace: &Namespace,
+        head: &mut Head,
+    ) -> Version {
+        let Address { namespace: name, key, owner, hash } = operation.address.clone();
+        let provenance = Provenance { owner, ..std::mem::take(&mut operation.provenance) };
+        let ended = if let Verb::End(end) = operation.verb { Some(end) } else { None };
+        let after = |age: Option<Duration>| age.map(|age| provenance.written_at.after(age));
+        let ttl = operation.ttl.or(namespace.ttl).filter(|_| ended.is_none());
+        head.newest = self.scratch.get(&name).map_or(head.newest + 1, |it| lock(it).next_number());
+        let version = Version {
+            expires_at: after(ttl).into_iter().chain(after(namespace.retention)).min(),
+            stale_at: after(operation.stale_after),
+            namespace: name,
+            key,
+            hash,
+            number: head.newest,
+            provenance: provenance.into(),
+            ended,
+            vector: operation.vector.take(),
+            value: std::mem::take(&mut operation.value),
+            is_stale: false,
+        };
+        head.advance(&version, namespace);
+        version
+    }
+
+    /// Applies all of the batch, or none. `user` is the keyed hash of the caller's end user.
+    pub async fn commit(
+        &self,
+        batch: &mut Batch,
+        user: Option<&str>,
+        receipt: &Receipt,
+    ) -> Result<(), Refusal> {
+        let mut changes = Vec::new();
+        for Step { address, written, quarantined, blob, .. } in &mut batch.steps {
+            let Some(version) = written else { continue };
+            if version.ended != Some(End::Revoked) {
+                Arc::make_mut(&mut version.provenance).record = receipt.id().to_owned();
+            }
+            if let Some(scratch) = self.scratch.get(&address.namespace) {
+                lock(scratch).put(version.clone(), user);
+                continue;
+            } else if let Some(content) = blob.take() {
+                self.blobs.keep(content, &address.hash, receipt).await?;
+            }
+            changes.push(version.change()?);
+            if *quarantined {
+                changes.push(Waiting::of(version).change(version.expires_at)?);
+            }
+            if let Some(head) = batch.after.remove(&address.hash) {
+                changes.extend(self.move_head(address, &batch.before, head)?);
+                batch.before.insert(address.hash.clone(), (head, 0));
+            }
+        }
+        if !changes.is_empty() {
+            self.store.commit(changes, receipt, Time::now()).await?;
+        }
+        for version in batch.steps.iter().filter_map(|step| step.written.as_ref()) {
+            self.index(version, batch.before.get(&version.hash).map(|(head, _)| head));
+        }
+        Ok(())
+    }
+
+    pub(super) fn move_head(
+        &self,
+        address: &Address,
+        heads: &Heads,
+        after: Head,
+    ) -> Result<Vec<Change>, Error> {
+        let Address { namespace, key, owner, hash } = address;
+        let (before, revision) =
+            heads.get(hash).map_or((Head::default(), None), |it| (it.0, Some(it.1)));
+        let mut changes = vec![Change::put(Head::store_key(hash), &after, None)?.when(revision)];
+        if after.listed != before.listed {
+            let listed = self.listing(namespace, owner.as_deref(), key) + hash;
+            changes.push(match after.listed {
+                0 => Change::delete(listed),
+                until => {
+                    Change::put(listed, &(), (until < i64::MAX).then(|| Time::from_micros(until)))?
+                }
+            });
+        }
+        // A log that was emptied keeps its entries out of sight, as a deleted item does its versions.
+        let evicted = (before.first.max(1)..after.first).filter(|_| after.first <= after.newest);
+        changes.extend(evicted.map(|number| Change::delete(Version::store_key(hash, number))));
+        Ok(changes)
+    }
+}
+
+impl Head {
+    pub(super) fn advance(&mut self, version: &Version, namespace: &Namespace) {
+        let until = version.listed_until();
+        match namespace.tier {
+            Tier::Log { .. } if version.ended.is_some() => {
+                let number = version.number;
+                *self =
+                    Self { newest: number, released: number, first: number + 1, ..Self::default() };
+            }
+            Tier::Log { max_entries } => {
+                (self.released, self.listed) = (version.number, self.listed.max(until));
+                self.first = self.first.max((version.number + 1).saturating_sub(max_entries));
+                if !version.provenance.author.is_model() {
+                    self.guarded = version.number;
+                }
+            }
+            _ if namespace.quarantines(&version.provenance) => self.listed = self.listed.max(until),
+            _ if version.number < self.newest => {
+                (self.released, self.listed) = (version.number, self.listed.max(until));
+            }
+            _ => (self.released, self.listed) = (version.number, until),
+        }
+    }
+}
+
+impl Condition {
+    /// `present` is the version that the item is at.
+    pub fn check(&self, present: Option<u64>) -> Result<(), Refusal> {
+        let holds = match self {
+            Self::None => true,
+            Self::Absent => present.is_none(),
+            Self::Present => present.is_some(),
+            Self::OneOf(numbers) => present.is_some_and(|number| numbers.contains(&number)),
+            Self::NoneOf(numbers) => present.is_none_or(|number| !numbers.contains(&number)),
+        };
+        let state = || present.map_or("absent".into(), |number| format!("at version {number}"));
+        holds.then_some(()).ok_or_else(|| {
+            Refusal::new(
+                Code::PreconditionFailed,
+                format!("the condition does not hold: the item is {}", state()),
+            )
+        })
+    }
+}
+
+fn transition(
+    states: &States,
+    operation: &Operation,
+    current: Option<&Version>,
+    overtaken: bool,
+) -> Result<(), Refusal> {
+    if overtaken {
+        let reason = "another write changed the item's state first; read it again";
+        return Err(Refusal::new(Code::IllegalTransition, reason));
+    }
+    let from = current.and_then(|version| states.of(&version.value));
+    let to = states.of(&operation.value);
+    let stays = from.is_some() && from == to && matches!(operation.condition, Condition::OneOf(_));
+    match operation.verb {
+        Verb::Put if stays => Ok(()),
+        Verb::Put => allow(states, from, Some(to)),
+        _ => allow(states, from, None),
+    }
+}
+
+/// `to` is `None` for the item's end, and otherwise the state of its new value.
+pub(super) fn allow(
+    states: &States,
+    from: Option<&Name>,
+    to: Option<Option<&Name>>,
+) -> Result<(), Refusal> {
+    let next = states.after(from);
+    if to.map_or(from.is_none() || next.is_empty(), |to| to.is_some_and(|to| next.contains(to))) {
+        return Ok(());
+    }
+    let names: Vec<_> = next.iter().map(|name| format!("`{name}`")).collect();
+    let (at, names) = (&states.at.text, names.join(" or "));
+    let reason = match from {
+        None => format!("a new item's state, at `{at}`, must be {names}"),
+        Some(from) if next.is_empty() => {
+            format!("the item is in the state `{from}`, which is final")
+        }
+        Some(from) => format!("the item is in the state `{from}`, and can only go on to {names}"),
+    };
+    Err(Refusal::new(Code::IllegalTransition, reason))
+}
+
+impl Batch {
+    /// Lets other writers have the items.
+    pub fn into_steps(self) -> Vec<Step> {
+        self.steps
+    }
+}

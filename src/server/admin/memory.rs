@@ -1,0 +1,278 @@
+//! Memory items: their provenance, their quarantine and their labels, and adopting a store.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use serde_json::value::RawValue;
+
+use super::desk::{Answer, Asked, Desk, Failure, Given, answer};
+use crate::call::{Author, Caller, Provenance, Resource};
+use crate::config::{Namespace, Owner, Role, StoreKind, Tier};
+use crate::memory::{End, Reference, Waiting};
+use crate::protocol::store::{Adoption, adopt as adopt_store};
+use crate::state::Change;
+
+/// An item, by its reference or by its namespace and key.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Named {
+    item: String,
+    key: Option<String>,
+    agent: Option<String>,
+    user: Option<String>,
+    session: Option<String>,
+    #[serde(default)]
+    value: bool,
+    label: Option<String>,
+    comment: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Within {
+    namespace: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Adopt {
+    upstream: String,
+    collection: Option<String>,
+    database: Option<String>,
+    author: Option<Author>,
+    agent: Option<String>,
+    user: Option<String>,
+    #[serde(default)]
+    apply: bool,
+    comment: Option<String>,
+}
+
+/// One version. Its key, its owner and its values are content.
+#[derive(Serialize)]
+struct Shown {
+    #[serde(rename = "ref")]
+    reference: Reference,
+    version: u64,
+    #[serde(flatten)]
+    provenance: Provenance,
+    quarantined: bool,
+    ended: Option<End>,
+    #[serde(flatten)]
+    content: BTreeMap<&'static str, Box<RawValue>>,
+}
+
+impl Named {
+    fn reference(&self, desk: &Desk) -> Answer<Reference> {
+        let (config, memory) = (&desk.node.config, &desk.node.gateway.memory);
+        let Some(key) = &self.key else {
+            let reference: Reference = self.item.parse().map_err(Failure::bad)?;
+            config.check_namespace(&reference.namespace)?;
+            return Ok(reference);
+        };
+        let name = self.item.trim();
+        config.check_namespace(name)?;
+        let settings = config.memory.get(name).ok_or_else(|| {
+            Failure::bad("a store's item is named by its reference, not by its key")
+        })?;
+        if matches!(settings.owner, Owner::Agent | Owner::Session) && self.agent.is_none() {
+            return Err(Failure::bad("each item of this namespace has an owner; name its agent"));
+        }
+        let caller =
+            Caller { session: self.session.clone(), ..caller(desk, &self.agent, &self.user)? };
+        let address = memory.address(name, key, &caller).map_err(|it| Failure::bad(it.reason))?;
+        Ok(Reference { namespace: address.namespace, hash: address.hash, version: None })
+    }
+}
+
+fn caller(desk: &Desk, agent: &Option<String>, user: &Option<String>) -> Answer<Caller> {
+    let agent = agent.as_deref().map(str::trim);
+    agent.map_or(Ok(()), |agent| desk.node.config.check_agent(agent))?;
+    let user = user.as_deref().map(|user| user.trim().to_owned());
+    Ok(Caller { agent: agent.unwrap_or_default().into(), user, ..Caller::default() })
+}
+
+pub(super) async fn quarantine(desk: Desk, Asked(Within { namespace }): Asked<Within>) -> Answer {
+    let namespace = namespace.as_deref().map(str::trim);
+    namespace.map_or(Ok(()), |name| desk.node.config.check_namespace(name))?;
+    let prefix = format!(
+        "{}{}",
+        Waiting::PREFIX,
+        namespace.map(|name| [name, "/"].concat()).unwrap_or_default()
+    );
+    let mut waiting: Vec<Waiting> = desk.node.store.read_all(&prefix).await?;
+    waiting.sort_by_key(|it| it.provenance.written_at);
+    answer(waiting)
+}
+
+pub(super) async fn show(desk: Desk, Given(named): Given<Named>) -> Answer {
+    let reference = named.reference(&desk)?;
+    if named.value {
+        desk.begin(Role::Approver, "memory.reveal", json!({ "item": reference })).await?;
+    }
+    let mut versions = versions(&desk, &reference).await?;
+    for shown in versions.iter_mut().filter(|_| !named.value) {
+        (shown.content, shown.provenance.owner) = Default::default();
+    }
+    answer(versions)
+}
+
+/// The newest first. There is at least one.
+async fn versions(desk: &Desk, reference: &Reference) -> Answer<Vec<Shown>> {
+    let (gateway, config) = (&desk.node.gateway, &desk.node.config);
+    let shown = |settings: Option<&Namespace>, version, provenance: &Provenance, ended| Shown {
+        reference: Reference { version: Some(version), ..reference.clone() },
+        version,
+        quarantined: settings.is_some_and(|it| it.quarantines(provenance)),
+        provenance: provenance.clone(),
+        ended,
+        content: BTreeMap::new(),
+    };
+    let raw =
+        |(name, json): (&'static str, String)| Some((name, RawValue::from_string(json).ok()?));
+    let mut all = BTreeMap::new();
+    if let Some(settings) = config.memory.get(&reference.namespace) {
+        if let Tier::Scratch { .. } = settings.tier {
+            return Err(Failure::bad("scratch memory is only for its own session"));
+        }
+        for version in gateway.memory.inspect(reference, 100).await? {
+            let content = [
+                ("key", json!(version.key).to_string()),
+                ("value", String::from_utf8_lossy(&version.value).into()),
+            ];
+            let content = content.into_iter().filter_map(raw).collect();
+            all.insert(
+                version.number,
+                Shown {
+                    content,
+                    ..shown(Some(settings), version.number, &version.provenance, version.ended)
+                },
+            );
+        }
+    } else {
+        let (known, undo) = gateway.register.inspect(reference).await?;
+        let settings = config.namespace(&Resource::Memory(known.resource.clone()));
+        for undo in undo {
+            let earlier = [
+                ("key", Some(json!(undo.key).to_string())),
+                ("earlier_value", undo.value.or(Some("null".into()))),
+                ("earlier_vector", undo.vector),
+            ];
+            let content =
+                earlier.into_iter().filter_map(|(name, json)| raw((name, json?))).collect();
+            all.insert(
+                undo.number,
+                Shown {
+                    content,
+                    ..shown(
+                        None,
+                        undo.number,
+                        &undo.provenance,
+                        undo.deletes.then_some(End::Deleted),
+                    )
+                },
+            );
+        }
+        for state in
+            known.possible().filter(|state| reference.version.is_none_or(|it| it == state.number))
+        {
+            let current = shown(
+                settings,
+                state.number,
+                &state.provenance,
+                state.print.is_none().then_some(End::Deleted),
+            );
+            let content = all.remove(&state.number).map(|it| it.content).unwrap_or_default();
+            all.insert(state.number, Shown { content, ..current });
+        }
+    }
+    let absent = || {
+        Failure::absent(
+            "there is no such item or version; it may have expired, or never passed the gateway",
+        )
+    };
+    Some(all.into_values().rev().collect::<Vec<_>>())
+        .filter(|all| !all.is_empty())
+        .ok_or_else(absent)
+}
+
+pub(super) async fn confirm(desk: Desk, Given(named): Given<Named>) -> Answer {
+    review(&desk, &named, "memory.confirm").await
+}
+
+pub(super) async fn discard(desk: Desk, Given(named): Given<Named>) -> Answer {
+    review(&desk, &named, "memory.discard").await
+}
+
+pub(super) async fn clear_label(desk: Desk, Given(named): Given<Named>) -> Answer {
+    review(&desk, &named, "memory.clear_label").await
+}
+
+async fn review(desk: &Desk, named: &Named, action: &'static str) -> Answer {
+    let (clears, comment) =
+        (action == "memory.clear_label", desk.comment(named.comment.as_deref())?);
+    let (role, reference) =
+        (if clears { Role::Admin } else { Role::Approver }, named.reference(desk)?);
+    desk.require(role, action, &json!({ "item": reference })).await?;
+    let Shown { reference, provenance, quarantined, .. } =
+        versions(desk, &reference).await?.swap_remove(0);
+    let label = named
+        .label
+        .as_deref()
+        .map(str::trim)
+        .and_then(|label| provenance.labels.get(label))
+        .filter(|_| clears);
+    match (clears, label, quarantined) {
+        (true, None, _) => return Err(Failure::absent("that version does not have that label")),
+        (false, _, false) => return Err(Failure::absent("that version is not in quarantine")),
+        _ => {}
+    }
+    let receipt = desk
+        .begin(role, action, json!({ "item": reference, "label": label, "comment": comment }))
+        .await?;
+    let change = |provenance: &mut Provenance| match label {
+        Some(label) => drop(provenance.labels.remove(label)),
+        None => provenance.confirmed = Some(receipt.id().to_owned()),
+    };
+    let (gateway, config) = (&desk.node.gateway, &desk.node.config);
+    match (action, config.memory.contains_key(&reference.namespace)) {
+        ("memory.discard", _) => {
+            desk.node.store.write(Change::delete(Waiting::key(&reference)), &receipt).await?
+        }
+        (_, true) => gateway.memory.amend(&reference, change, &receipt).await?,
+        (_, false) => gateway.register.amend(&reference, config, change, &receipt).await?,
+    }
+    answer(json!({ "ref": reference, "record": receipt.id() }))
+}
+
+pub(super) async fn adopt(desk: Desk, Given(given): Given<Adopt>) -> Answer {
+    let (node, name) = (&desk.node, given.upstream.trim());
+    node.config.check_namespace(name)?;
+    let store = node.config.upstreams.get(name).and_then(|upstream| upstream.store.as_ref());
+    let store = store.ok_or_else(|| Failure::bad("only an outside store can be adopted"))?;
+    if given.database.is_some() && store.kind != StoreKind::Chroma {
+        return Err(Failure::bad("only Chroma has databases"));
+    }
+    let owner = (given.agent.is_some() || given.user.is_some())
+        .then(|| caller(&desk, &given.agent, &given.user));
+    let adoption = Adoption {
+        upstream: name.into(),
+        collection: given.collection.map(|name| name.trim().to_owned()),
+        database: given.database,
+        author: given.author.unwrap_or_default(),
+        owner: owner.transpose()?,
+        apply: given.apply,
+    };
+    let collection = adoption.collection.as_deref();
+    let object = json!({
+        "upstream": name,
+        "collection": collection.map(|it| node.gateway.register.resource(name, Some(it), &node.gateway.policies.load()).uid()),
+        "author": adoption.author,
+        "agent_id": given.agent.as_deref().map(str::trim),
+        "user": given.user.as_deref().map(|user| node.gateway.keys.user(user.trim())),
+        "apply": given.apply,
+        "comment": desk.comment(given.comment.as_deref())?,
+    });
+    let receipt = desk.begin(Role::Admin, "memory.adopt", object).await?;
+    answer(Box::pin(adopt_store(&adoption, &node.gateway, &node.store, &receipt)).await?)
+}

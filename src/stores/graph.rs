@@ -1,0 +1,160 @@
+//! The MCP memory server. Each entity, observation and relation is an item, so that one poisoned
+//! observation does not mark the rest of its entity.
+
+use serde_json::{Value as Json, json};
+
+use super::plan::{Piece, list, string};
+use super::{
+    Adapter, Collection, Errand, Form, Plan, Request, Row, Select, Wanted, When, unknown_route,
+};
+use crate::call::{Action, Refusal};
+use crate::config::Store;
+use crate::json::{Type, Value};
+
+pub(super) struct Graph;
+
+/// An item's key, and its content.
+type Parsed<'a> = Result<(String, Vec<Piece<'a>>), Refusal>;
+
+impl Adapter for Graph {
+    fn plan(&self, request: &Request<'_>) -> Result<Plan, Refusal> {
+        let action = match request.method {
+            "read_graph" | "search_nodes" | "open_nodes" => Action::Read,
+            "create_entities" | "create_relations" | "add_observations" => Action::Write,
+            "delete_entities" | "delete_relations" | "delete_observations" => Action::Delete,
+            _ => return Err(unknown_route()),
+        };
+        let mut plan = Plan::new(
+            action,
+            Some(Collection { name: Some(Store::GRAPH.into()), ..Collection::default() }),
+        );
+        plan.form = (plan.action == Action::Read).then_some(Form::List);
+        let Some(body) = request.body.filter(|body| body.ty() != Type::Null) else {
+            return Ok(plan);
+        };
+        let name = match request.method {
+            "create_entities" => "entities",
+            "create_relations" | "delete_relations" => "relations",
+            "add_observations" => "observations",
+            "delete_entities" => "entityNames",
+            "delete_observations" => "deletions",
+            _ => "",
+        };
+        for given in list(request.object()?, name)? {
+            let items = match request.method {
+                "create_entities" => entity(given).map(|it| vec![it]).and_then(|mut items| {
+                    items.append(&mut observations(given, "name", "observations")?);
+                    Ok(items)
+                })?,
+                "add_observations" => observations(given, "entityName", "contents")?,
+                "delete_observations" => observations(given, "entityName", "observations")?,
+                "delete_entities" => vec![(entity_key(given)?, vec![("name", given)])],
+                _ => vec![relation(given)?],
+            };
+            // The server passes over an entity that it has, with all of its observations.
+            let parent = items.first().filter(|_| name == "entities").map(|(key, _)| key.clone());
+            for (key, pieces) in items {
+                match plan.action {
+                    Action::Write => plan.write(
+                        Select::Key(key),
+                        &pieces,
+                        parent.clone().map_or(When::Absent, When::Without),
+                        false,
+                    )?,
+                    _ => plan.delete(Select::Family(key), &pieces)?,
+                }
+            }
+        }
+        plan.rest(body, &[name]);
+        Ok(plan)
+    }
+
+    fn rows<'a>(&self, _: Form, reply: Value<'a>) -> Option<Vec<Row<'a>>> {
+        let [entities, relations] = ["entities", "relations"]
+            .map(|name| reply.get(name).filter(|it| it.ty() == Type::Array));
+        let row = |(key, pieces), element, list| Row {
+            key,
+            pieces,
+            cells: vec![(element, list)],
+            ..Row::default()
+        };
+        let mut rows = Vec::new();
+        for given in entities?.elements() {
+            let (parent, own) = (Some(rows.len()), row(entity(given).ok()?, given, entities));
+            let (list, depends_on) = (given.get("observations"), vec![own.key.clone()]);
+            rows.push(own);
+            let elements = list.iter().flat_map(|list| list.elements());
+            for (item, element) in
+                observations(given, "name", "observations").ok()?.into_iter().zip(elements)
+            {
+                rows.push(Row {
+                    parent,
+                    depends_on: depends_on.clone(),
+                    ..row(item, element, list)
+                });
+            }
+        }
+        for given in relations?.elements() {
+            let depends_on = ["from", "to"]
+                .iter()
+                .map(|end| entity_key(given.get(end)?).ok())
+                .collect::<Option<_>>()?;
+            rows.push(Row { depends_on, ..row(relation(given).ok()?, given, relations) });
+        }
+        Some(rows)
+    }
+
+    /// Only the whole graph has the relations of an entity that is gone.
+    fn fetch(&self, _: &Collection, _: Wanted<'_>, _: bool) -> Vec<Errand> {
+        vec![Errand::post("read_graph".into(), json!({}))]
+    }
+
+    fn next(&self, _: Value<'_>, _: usize, _: &Json) -> Option<Json> {
+        None
+    }
+
+    fn is_serial(&self) -> bool {
+        true
+    }
+}
+
+fn entity_key(name: Value<'_>) -> Result<String, Refusal> {
+    Ok(json!(["entity", string(Some(name), "an entity's name")?]).to_string())
+}
+
+/// The members of an object that are strings, and their texts.
+fn members<'a>(
+    object: Value<'a>,
+    names: &[&'static str],
+) -> Result<(Vec<Piece<'a>>, Vec<String>), Refusal> {
+    let each = names.iter().map(|name| {
+        let text = string(object.get(name), &format!("`{name}`"))?;
+        Ok(((*name, object.get(name).unwrap_or(object)), text))
+    });
+    each.collect()
+}
+
+fn entity(given: Value<'_>) -> Parsed<'_> {
+    let (pieces, texts) = members(given, &["name", "entityType"])?;
+    Ok((json!(["entity", texts.first()]).to_string(), pieces))
+}
+
+fn relation(given: Value<'_>) -> Parsed<'_> {
+    let (pieces, texts) = members(given, &["from", "to", "relationType"])?;
+    Ok((json!(["relation", texts]).to_string(), pieces))
+}
+
+/// `name` and `texts` are the members that hold the entity's name and its observations.
+fn observations<'a>(
+    given: Value<'a>,
+    name: &str,
+    texts: &str,
+) -> Result<Vec<(String, Vec<Piece<'a>>)>, Refusal> {
+    let (entity, named) =
+        (string(given.get(name), &format!("`{name}`"))?, given.get(name).unwrap_or(given));
+    let each = list(given, texts)?.into_iter().map(|text| {
+        let key = json!(["observation", entity, string(Some(text), "an observation")?]).to_string();
+        Ok((key, vec![("entityName", named), ("observation", text)]))
+    });
+    each.collect()
+}
