@@ -11,6 +11,7 @@ use super::{Failure, count, pull, report};
 use crate::config::{Config, LOCK_FILE, Lock};
 use crate::keys::new_token;
 use crate::source::{Problem, Source};
+use crate::stores::is_memory_server;
 
 const HEAD: &str = r#"# `aegis mcp` starts this gateway when it is needed, and finds it on whichever port it gets.
 listen = "127.0.0.1:0"
@@ -28,6 +29,11 @@ permit (principal == Agent::"desktop", action in Action::"call", resource);
 // @id("no-secrets-in-results") @sanitize("secret")
 // forbid (principal, action == Action::"receive", resource);
 "#;
+const MEMORY_POLICY: &str = r#"
+@id("desktop-may-remember")
+permit (principal == Agent::"desktop", action in [Action::"read", Action::"write", Action::"delete"], resource);
+"#;
+const AS_STORE: &str = "kind = \"mcp-memory\"\nundo = true\nundo_retention = \"7d\"";
 /// The keys of a server's entry that say how to reach it. The others are the client's own.
 const REPLACED: [&str; 9] =
     ["command", "args", "env", "cwd", "url", "serverUrl", "httpUrl", "headers", "transport"];
@@ -58,8 +64,11 @@ pub(super) fn run(file: &Path, folder: Option<&Path>, out: &mut dyn Write) -> Re
     let aegis = std::env::current_exe()
         .map_err(|error| Problem::error(format!("cannot find this program: {error}")))?;
     let (mut config, mut lock, mut secrets) = (HEAD.to_owned(), Lock::default(), Vec::new());
+    let mut stores = Vec::new();
     for (given, entry) in servers.iter_mut() {
-        let name = upstream_name(given, |name| lock.upstreams.contains_key(name));
+        let is_taken =
+            |name: &str| lock.upstreams.contains_key(name) || stores.iter().any(|it| it == name);
+        let name = upstream_name(given, is_taken);
         let Some(entry) = entry.as_object_mut() else { continue };
         let tried = expanded(entry)
             .and_then(|entry| translate(&name, &entry, &home))
@@ -80,8 +89,17 @@ pub(super) fn run(file: &Path, folder: Option<&Path>, out: &mut dyn Write) -> Re
             if name == *given { String::new() } else { format!(" (as the upstream `{name}`)") };
         writeln!(out, "{}{renamed}: {}", given.escape_debug(), count(tools.len(), "tool", "tools"))
             .and_then(|()| out.flush())?;
-        config += &section;
-        lock.upstreams.insert(name.clone(), tools);
+        if is_memory_server(tools.keys().map(String::as_str)) {
+            writeln!(
+                out,
+                "  as a memory store; `aegis memory adopt {name}` takes in what it has so far"
+            )?;
+            config += &section.replacen(r#"kind = "mcp""#, AS_STORE, 1);
+            stores.push(name.clone());
+        } else {
+            config += &section;
+            lock.upstreams.insert(name.clone(), tools);
+        }
         secrets.extend(upstream.secrets);
         entry.retain(|key, _| !REPLACED.contains(&key.as_str()));
         entry.entry("type").and_modify(|sort| *sort = "stdio".into());
@@ -93,7 +111,7 @@ pub(super) fn run(file: &Path, folder: Option<&Path>, out: &mut dyn Write) -> Re
             ),
         ]);
     }
-    if lock.upstreams.is_empty() {
+    if lock.upstreams.is_empty() && stores.is_empty() {
         return Err(
             Problem::error("no server could be put behind Aegis, so nothing was written").into()
         );
@@ -106,7 +124,10 @@ pub(super) fn run(file: &Path, folder: Option<&Path>, out: &mut dyn Write) -> Re
     ]);
     let files = [
         ("aegis.toml".into(), config),
-        ("policies/main.cedar".into(), POLICY.into()),
+        (
+            "policies/main.cedar".into(),
+            [POLICY, if stores.is_empty() { "" } else { MEMORY_POLICY }].concat(),
+        ),
         (format!("policies/{LOCK_FILE}"), Lock::render(&lock)),
     ];
     write_new(&folder, &files, &secrets)?;

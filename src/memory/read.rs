@@ -7,7 +7,7 @@ use super::version::Head;
 use super::{Address, End, Memory, Reference, Version};
 use crate::call::{Code, Mode, Name, Refusal};
 use crate::clock::Time;
-use crate::config::{Namespace, Tier};
+use crate::config::Namespace;
 use crate::state::{Error, Revision};
 use crate::sync::lock;
 
@@ -74,13 +74,8 @@ impl From<Reference> for Wanted {
 
 impl Memory {
     pub async fn fetch(&self, wanted: Vec<Wanted>, sight: Sight) -> Result<Fetch<'_>, Refusal> {
-        let needs_head =
-            |it: &&Wanted| match self.config.memory.get(&it.namespace).map(|it| &it.tier) {
-                Some(Tier::Scratch { .. }) => false,
-                Some(Tier::Log { .. }) => true,
-                _ => it.number.is_none(),
-            };
-        let hashes = wanted.iter().filter(needs_head).map(|it| &*it.hash).collect();
+        let durable = wanted.iter().filter(|it| !self.scratch.contains_key(&it.namespace));
+        let hashes = durable.map(|it| &*it.hash).collect();
         let heads = self.heads(hashes, sight.now).await?;
         self.fetch_by(&wanted, &heads, sight)
     }
@@ -105,7 +100,9 @@ impl Memory {
             let current = if hides { head.released } else { head.newest };
             Ok(match number.unwrap_or(current) {
                 0 if number.is_none() && head.newest > 0 => Next::Ready(Err(Absence::Quarantined)),
-                wanted if wanted < head.first.max(1) => Next::Ready(Err(Absence::NotFound)),
+                wanted if !(head.first.max(1)..=head.newest).contains(&wanted) => {
+                    Next::Ready(Err(Absence::NotFound))
+                }
                 wanted => Next::Stored(
                     Version::store_key(hash, wanted),
                     namespace,
@@ -173,12 +170,11 @@ impl Fetch<'_> {
             for (next, entry) in self.queue.iter_mut().zip(entries) {
                 let Next::Stored(_, namespace, head) = next else { continue };
                 let version = entry.map(|entry| Version::decode(&entry.value)).transpose()?;
-                let gone = if head.is_some() { Absence::Expired } else { Absence::NotFound };
                 let is_pending = head.is_some_and(|head| head.newest > head.released)
                     && self.sight.mode == Mode::Enforce
                     && namespace.quarantine.is_some();
-                let found =
-                    version.map_or(Err(gone), |version| see(version, namespace, self.sight));
+                let found = version
+                    .map_or(Err(Absence::Expired), |version| see(version, namespace, self.sight));
                 *next = Next::Ready(
                     found.map_err(|it| if is_pending { Absence::Quarantined } else { it }),
                 );

@@ -51,7 +51,7 @@ async fn checkpoint(node: &Node, namespace: &Name) {
             let sessions = due.iter().map(|part| part.session.clone()).collect();
             let receipt = &gateway.trace.commit_event(Event::Checkpoint { sessions }).await?;
             let each = due.iter().map(async |part| {
- let mut part = part.clone();
+                let mut part = part.clone();
                 let marks = gateway.sessions.marks(&part.session).await?;
                 part.labels.extend(marks.iter().flat_map(|marks| &marks.labels).cloned());
                 gateway.memory.checkpoint(vec![part], false, receipt).await

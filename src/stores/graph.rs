@@ -1,6 +1,8 @@
 //! The MCP memory server. Each entity, observation and relation is an item, so that one poisoned
 //! observation does not mark the rest of its entity.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value as Json, json};
 
 use super::plan::{Piece, list, string};
@@ -13,17 +15,33 @@ use crate::json::{Type, Value};
 
 pub(super) struct Graph;
 
+/// Each with its action, and the argument that lists its items.
+const TOOLS: [(&str, Action, &str); 9] = [
+    ("read_graph", Action::Read, ""),
+    ("search_nodes", Action::Read, ""),
+    ("open_nodes", Action::Read, ""),
+    ("create_entities", Action::Write, "entities"),
+    ("create_relations", Action::Write, "relations"),
+    ("add_observations", Action::Write, "observations"),
+    ("delete_entities", Action::Delete, "entityNames"),
+    ("delete_relations", Action::Delete, "relations"),
+    ("delete_observations", Action::Delete, "deletions"),
+];
+
+/// Whether a server that offers these tools is that one.
+pub fn is_memory_server<'a>(tools: impl Iterator<Item = &'a str>) -> bool {
+    tools.collect::<BTreeSet<_>>() == TOOLS.iter().map(|(tool, ..)| *tool).collect()
+}
+
 /// An item's key, and its content.
 type Parsed<'a> = Result<(String, Vec<Piece<'a>>), Refusal>;
 
 impl Adapter for Graph {
     fn plan(&self, request: &Request<'_>) -> Result<Plan, Refusal> {
-        let action = match request.method {
-            "read_graph" | "search_nodes" | "open_nodes" => Action::Read,
-            "create_entities" | "create_relations" | "add_observations" => Action::Write,
-            "delete_entities" | "delete_relations" | "delete_observations" => Action::Delete,
-            _ => return Err(unknown_route()),
-        };
+        let (_, action, name) = TOOLS
+            .into_iter()
+            .find(|(tool, ..)| *tool == request.method)
+            .ok_or_else(unknown_route)?;
         let mut plan = Plan::new(
             action,
             Some(Collection { name: Some(Store::GRAPH.into()), ..Collection::default() }),
@@ -32,15 +50,7 @@ impl Adapter for Graph {
         let Some(body) = request.body.filter(|body| body.ty() != Type::Null) else {
             return Ok(plan);
         };
-        let name = match request.method {
-            "create_entities" => "entities",
-            "create_relations" | "delete_relations" => "relations",
-            "add_observations" => "observations",
-            "delete_entities" => "entityNames",
-            "delete_observations" => "deletions",
-            _ => "",
-        };
-        for given in list(request.object()?, name)? {
+        for given in list(request.object()?, name)?.into_iter().filter(|_| !name.is_empty()) {
             let items = match request.method {
                 "create_entities" => entity(given).map(|it| vec![it]).and_then(|mut items| {
                     items.append(&mut observations(given, "name", "observations")?);

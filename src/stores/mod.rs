@@ -13,6 +13,7 @@ mod row;
 use serde_json::Value as Json;
 
 pub use fields::{Fields, Print};
+pub use graph::is_memory_server;
 pub use plan::{Edit, Plan, Select, When};
 pub use register::{Draft, Gate, Known, Register, State, Undo};
 pub use row::{Row, cut_out};
