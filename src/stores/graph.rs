@@ -1,13 +1,14 @@
 //! The MCP memory server. Each entity, observation and relation is an item, so that one poisoned
 //! observation does not mark the rest of its entity.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use serde_json::{Value as Json, json};
 
 use super::plan::{Piece, list, string};
 use super::{
-    Adapter, Collection, Errand, Form, Plan, Request, Row, Select, Wanted, When, unknown_route,
+    Adapter, Collection, Errand, Form, Plan, Request, Row, Select, Wanted, When, malformed,
+    unknown_route,
 };
 use crate::call::{Action, Refusal};
 use crate::config::Store;
@@ -50,6 +51,7 @@ impl Adapter for Graph {
         let Some(body) = request.body.filter(|body| body.ty() != Type::Null) else {
             return Ok(plan);
         };
+        let mut types = HashMap::new();
         for given in list(request.object()?, name)?.into_iter().filter(|_| !name.is_empty()) {
             let items = match request.method {
                 "create_entities" => entity(given).map(|it| vec![it]).and_then(|mut items| {
@@ -63,6 +65,14 @@ impl Adapter for Graph {
             };
             // The server passes over an entity that it has, with all of its observations.
             let parent = items.first().filter(|_| name == "entities").map(|(key, _)| key.clone());
+            let sort = given.get("entityType").and_then(Value::as_str);
+            if parent
+                .clone()
+                .and_then(|key| types.insert(key, sort.clone()))
+                .is_some_and(|first| first != sort)
+            {
+                return Err(malformed("two entities have the same name and another type"));
+            }
             for (key, pieces) in items {
                 match plan.action {
                     Action::Write => plan.write(

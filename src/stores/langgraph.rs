@@ -18,6 +18,11 @@ impl Adapter for LangGraph {
             ("GET", ["ok" | "info"]) => Ok(Plan::protocol()),
             ("PUT", ["store", "items"]) => {
                 let (body, (labels, key)) = (request.object()?, named(request.object()?)?);
+                if body.get("key").is_some_and(|key| key.raw() == r#""""#) {
+                    return Err(malformed(
+                        "`key` may not be empty, since the store could not read it back",
+                    ));
+                }
                 let mut plan = Plan::new(Action::Write, Some(collection(&labels)));
                 plan.write(
                     Select::Key(key),
@@ -86,6 +91,9 @@ impl Adapter for LangGraph {
     fn fetch(&self, collection: &Collection, wanted: Wanted<'_>, _: bool) -> Vec<Errand> {
         let one = |key: &&str| {
             let (labels, key): (Vec<String>, String) = serde_json::from_str(key).ok()?;
+            // The store has no such item, and has its own words for a write of one.
+            (!(key.is_empty() || labels.is_empty() || labels.iter().any(String::is_empty)))
+                .then_some(())?;
             let mut query = url::form_urlencoded::Serializer::new(String::new());
             query.extend_pairs([
                 ("namespace", &*labels.join(".")),

@@ -200,6 +200,15 @@ fn refuse(name: &str) -> Refusal {
     Refusal::new(Code::UnknownTool, format!("the gateway cannot follow {name}, so it is refused"))
 }
 
+/// The member that a path of one step names.
+fn top_level(path: &str) -> Result<String, Refusal> {
+    let quoted = path.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    let is_one = quoted.map_or(!path.contains(['.', '[', '"']), |name| !name.contains('"'));
+    is_one
+        .then(|| quoted.unwrap_or(path).to_owned())
+        .ok_or_else(|| refuse("a write to a nested key"))
+}
+
 fn read(mut plan: Plan, request: &Request<'_>, form: Option<Form>) -> Result<Plan, Refusal> {
     let (body, mut refused) = (request.object()?, None);
     (plan.action, plan.form, plan.is_summary) = (Action::Read, form, form.is_none());
@@ -251,11 +260,9 @@ fn change(plan: &mut Plan, operation: &str, body: Value<'_>) -> Result<(), Refus
             (payload()?.into(), Some(fields), operation == "set_payload")
         }
         "delete_payload" => {
-            let names = list(body, "keys")?.into_iter().map(|key| string(Some(key), "a key"));
+            let names =
+                list(body, "keys")?.into_iter().map(|key| top_level(&string(Some(key), "a key")?));
             let names: Vec<_> = names.collect::<Result<_, _>>()?;
-            if names.iter().any(|name| name.contains(['.', '[', '"'])) {
-                return Err(refuse("a write to a nested key"));
-            }
             (Vec::new(), Some(Fields::removing(names)), true)
         }
         "clear_payload" | "delete_vectors" => {

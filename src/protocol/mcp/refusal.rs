@@ -91,6 +91,7 @@ fn concerns_one_call(code: Code) -> bool {
         || matches!(
             code,
             Code::InvalidArguments
+                | Code::TooLarge
                 | Code::SchemaViolation
                 | Code::TooManyResults
                 | Code::UnknownMethod

@@ -90,7 +90,10 @@ impl Reading {
                 ..Item::default()
             };
             let is_judged = !is_hidden || exchange.subject().mode == Mode::Shadow;
-            let received = is_judged.then(|| exchange.receive_stored(item).ok()).flatten();
+            let received = match is_judged.then(|| exchange.receive_stored(item)) {
+                Some(Err(denial)) if self.form == Form::One => return Err(denial),
+                judged => judged.and_then(Result::ok),
+            };
             if is_hidden || received.is_none() {
                 exchange.leave_out();
             }
