@@ -53,3 +53,11 @@ need_kubernetes() {
   command -v micromamba >/dev/null || { echo "install micromamba" >&2; return 1; }
   micromamba create -y -q -p "$tools/kubernetes" -c conda-forge kubernetes-server=1.34 etcd
 }
+
+# Chroma and the stores' clients. LangGraph's server pins what they need otherwise, so it lives apart.
+# Call it after need_python and need_mcp_peers, which brings the MCP memory server.
+need_stores() {
+  "$tools/python/bin/pip" install -q -r tests/interop/requirements.txt -r tests/interop/requirements-stores.txt
+  [ -x "$PEERS/langgraph/bin/pip" ] || python3 -m venv "$PEERS/langgraph"
+  "$PEERS/langgraph/bin/pip" install -q 'langgraph-cli[inmem]==0.4.40' langgraph-api==0.16.7 langgraph-runtime-inmem==0.36.7
+}
