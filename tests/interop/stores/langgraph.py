@@ -127,7 +127,7 @@ def operations(random):
     prefix = random.choice([["notes"], ["*", "inbox"]])
     return [
         *[("put_item", put()) for _ in range(4)],
-        ("put_item", put() | {"key": random.choice(["", *NAMES])}),
+        ("put_item", put() | {"key": random.choice(NAMES)}),
         ("put_item", put() | random.choice(refused)),
         *[("delete_item", item()) for _ in range(2)],
         *[("get_item", item() | maybe(random, refresh_ttl=True)) for _ in range(3)],

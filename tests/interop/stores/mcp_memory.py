@@ -21,8 +21,9 @@ class Server:
 
     kind, collection, text_field = "mcp-memory", "graph", "observation"
 
-    def __init__(self, portal, command, file, direct):
-        self.portal, self.file, self.direct = portal, file, direct
+    def __init__(self, portal, entry, file, direct):
+        self.portal, self.entry, self.file, self.direct = portal, entry, file, direct
+        command = [entry["command"], *entry["args"]]
         self.endpoint = f'command = {json.dumps(command)}\nenv.MEMORY_FILE_PATH = "{file}"'
 
     @classmethod
@@ -30,11 +31,9 @@ class Server:
     def running(cls, folder, peers):
         script = peers / "node_modules/@modelcontextprotocol/server-memory/dist/index.js"
         node, file = shutil.which("node"), folder / "graph.jsonl"
-        env = {"MEMORY_FILE_PATH": str(file)}
-        process = StdioServerParameters(command=node, args=[str(script)], env=env)
-        direct = mcp.Client(stdio_client(process, subprocess.DEVNULL), cache=None)
-        with start_blocking_portal() as portal, portal.wrap_async_context_manager(direct):
-            yield cls(portal, [node, str(script)], file, Client(portal, direct))
+        entry = {"command": node, "args": [str(script)], "env": {"MEMORY_FILE_PATH": str(file)}}
+        with start_blocking_portal() as portal, over_stdio(portal, entry) as direct:
+            yield cls(portal, entry, file, direct)
 
     def empty(self):
         self.file.write_text("")
@@ -53,6 +52,14 @@ class Server:
 
         with self.portal.wrap_async_context_manager(connect()) as session:
             yield Client(self.portal, session)
+
+
+@contextmanager
+def over_stdio(portal, entry):
+    """A client of what an entry in a desktop client's `mcpServers` starts."""
+    transport = stdio_client(StdioServerParameters(**entry), subprocess.DEVNULL)
+    with portal.wrap_async_context_manager(mcp.Client(transport, cache=None)) as session:
+        yield Client(portal, session)
 
 
 class ToolError(Exception):
@@ -143,10 +150,9 @@ def operations(random):
     names = ["", *NAMES[4:]]
 
     def entities():
-        return [
-            entity(name, some(random, TEXTS, least=0), random.choice(["person", "地", ""]))
-            for name in some(random, names)
-        ]
+        sorts = {name: random.choice(["person", "地", ""]) for name in names}
+        chosen = some(random, names)
+        return [entity(name, some(random, TEXTS, least=0), sorts[name]) for name in chosen]
 
     def relations():
         every = [

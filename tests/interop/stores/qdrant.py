@@ -151,7 +151,7 @@ def operations(random):
         return some(random, ["text", "n", "inner", '"a b"'], most=2)
 
     def shown():
-        parts = [["tag", "n"], ["inner.a"], m.PayloadSelectorExclude(exclude=["text", "inner.b"])]
+        parts = [["tag", "n"], ["inner"], m.PayloadSelectorExclude(exclude=["text", "inner"])]
         return maybe(random, with_payload=random.choice([False, *parts]), with_vectors=True)
 
     def vectors():

@@ -118,6 +118,22 @@ def test_a_stores_4xx_is_not_passed_on_if_part_of_the_write_was_applied(aegis):
     assert (writer.read_all(), writer.labels()) == ({1: "one"}, [])
 
 
+@only("qdrant")
+def test_a_point_that_a_batch_left_half_changed_keeps_its_provenance(aegis):
+    aegis.start()
+    point = models.PointStruct(id=1, vector=[1, 2, 3], payload={"text": "one"})
+    changes = [models.SetPayload(payload={"text": "two"}, points=[number]) for number in (2, 1)]
+    operations = [
+        models.UpsertOperation(upsert=models.PointsList(points=[point])),
+        *[models.SetPayloadOperation(set_payload=change) for change in changes],
+    ]
+    writer, reader = aegis.session("writer"), aegis.session("reader")
+    writer.browse()
+    with writer.refused("upstream_failed"):
+        writer.qdrant.batch_update_points("notes", operations)
+    assert (reader.read_all(), reader.labels()) == ({1: "one"}, ["untrusted"])
+
+
 @only("chroma", "qdrant")
 def test_a_vector_of_the_wrong_size_gets_the_stores_own_error(aegis, store):
     def error(client):
