@@ -13,7 +13,7 @@ const EXCERPT: usize = 2500;
 pub fn preview(named: &[(&str, String)], items: &[Item]) -> String {
     let (keys, mut members): (Vec<_>, Vec<_>) =
         named.iter().map(|(name, text)| (*name, quote(text))).partition(|(name, _)| *name == "key");
-    if keys.len() < 2 {
+    if items.iter().filter(|item| item.key.is_some() || item.resource.is_some()).count() < 2 {
         members.extend(keys);
         return object(members, items);
     }

@@ -25,9 +25,10 @@ impl Item {
             (Place::Body, Place::Body) => a.1.cmp(&b.1),
             _ => (a.0 as u8).cmp(&(b.0 as u8)),
         });
+        // The same key is another item for another owner.
+        let [key, hash] = [&self.key, &self.memory_key].map(|it| it.as_deref().unwrap_or_default());
         let resource = self.resource.as_ref().map_or("", |resource| resource.name());
-        let named =
-            [rider, resource, self.key.as_deref().unwrap_or_default()].map(|name| name.into());
+        let named = [rider, resource, key, hash].map(|name| name.into());
         let parts = pieces.into_iter().map(|(place, bytes)| [&[place as u8], &bytes[..]].concat());
         named.into_iter().chain(parts).chain([Vec::new()]).collect()
     }

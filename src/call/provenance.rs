@@ -25,6 +25,9 @@ pub struct Provenance {
     /// The id of the record by which a person took it out of quarantine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub confirmed: Option<String>,
+    /// That of the record by which a person left it there for good.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub discarded: Option<String>,
 }
 
 impl Provenance {

@@ -137,7 +137,13 @@ pub(super) fn session(command: &Session, out: &mut dyn Write) -> Result<(), Fail
         Session::Reset { named: NamedSession { agent, session }, comment, reach } => {
             let body = json!({ "agent": agent, "session": session, "comment": comment });
             let reset = reach.connect()?.call(Method::POST, "/v1/session/reset", &body)?;
-            Ok(writeln!(out, "session {} is reset", Row::of(&reset)?.text("session"))?)
+            let reset = Row::of(&reset)?;
+            let doubt = if reset.raw("was_marked") == "false" {
+                "; it had no labels and no chain, so check its name"
+            } else {
+                ""
+            };
+            Ok(writeln!(out, "session {} is reset{doubt}", reset.text("session"))?)
         }
     }
 }

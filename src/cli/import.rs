@@ -92,7 +92,7 @@ pub(super) fn run(file: &Path, folder: Option<&Path>, out: &mut dyn Write) -> Re
         if is_memory_server(tools.keys().map(String::as_str)) {
             writeln!(
                 out,
-                "  as a memory store; `aegis memory adopt {name}` takes in what it has so far"
+                "  as a memory store; once the gateway has run, `aegis memory adopt {name}` takes in what it has"
             )?;
             config += &section.replacen(r#"kind = "mcp""#, AS_STORE, 1);
             stores.push(name.clone());
@@ -122,11 +122,13 @@ pub(super) fn run(file: &Path, folder: Option<&Path>, out: &mut dyn Write) -> Re
         ("desktop.token".into(), token + "\n"),
         (rewritten.clone(), format!("{client:#}\n")),
     ]);
+    let policies =
+        [(!lock.upstreams.is_empty(), POLICY), (!stores.is_empty(), MEMORY_POLICY)].into_iter();
     let files = [
         ("aegis.toml".into(), config),
         (
             "policies/main.cedar".into(),
-            [POLICY, if stores.is_empty() { "" } else { MEMORY_POLICY }].concat(),
+            policies.filter(|(is_used, _)| *is_used).map(|(_, text)| text).collect(),
         ),
         (format!("policies/{LOCK_FILE}"), Lock::render(&lock)),
     ];

@@ -61,9 +61,12 @@ pub(super) struct Show {
     #[command(flatten)]
     #[serde(flatten)]
     named: Named,
-    /// Print the values too, or for a store its undo data; this is recorded
+    /// Print the values too, and for a store its undo data; this is recorded
     #[arg(long)]
     value: bool,
+    /// For Chroma, another database than the default
+    #[arg(long, value_name = "TENANT/DATABASE", requires = "value")]
+    database: Option<String>,
     /// Print one JSON object a line
     #[arg(long)]
     #[serde(skip)]
@@ -128,7 +131,7 @@ pub(super) fn run(command: &Command, out: &mut dyn Write) -> Result<(), Failure>
                 let what = if row.raw("deletes") == "true" { "delete" } else { "write" };
                 [
                     row.text("ref"),
-                    what.into(),
+                    format!("{what} {}", row.text("collection")),
                     row.time("written_at"),
                     row.text("writer"),
                     row.text("labels"),
@@ -179,8 +182,11 @@ fn show(arguments: &Show, out: &mut dyn Write) -> Result<(), Failure> {
     let versions =
         arguments.reach.connect()?.call(Method::POST, "/v1/memory/show", &json!(arguments))?;
     let cells = |row: &Row| {
-        let state =
-            if row.raw("quarantined") == "true" { "quarantined".into() } else { row.text("ended") };
+        let state = match (row.raw("discarded"), row.raw("quarantined")) {
+            ("null", "true") => "quarantined".into(),
+            ("null", _) => row.text("ended"),
+            _ => "discarded".into(),
+        };
         [
             row.text("ref"),
             row.time("written_at"),
@@ -217,5 +223,11 @@ fn review(
     let mut body = json!(given);
     body.as_object_mut().map(|body| body.insert("label".into(), json!(label)));
     let done = given.reach.connect()?.call(Method::POST, &format!("/v1/memory/{verb}"), &body)?;
-    Ok(writeln!(out, "{} {result}", Row::of(&done)?.text("ref"))?)
+    let done = Row::of(&done)?;
+    let effect = match (verb, done.raw("superseded"), done.text("ended")) {
+        ("confirm", "true", _) => "; a later version stays the current one".into(),
+        ("confirm", _, ended) if !ended.is_empty() => format!(", so the item is now {ended}"),
+        _ => String::new(),
+    };
+    Ok(writeln!(out, "{} {result}{effect}", done.text("ref"))?)
 }

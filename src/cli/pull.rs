@@ -35,13 +35,16 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<(), Failure> {
     let config = arguments.config.load()?;
-    let names = match arguments.upstreams.as_slice() {
-        [] => mcp_upstreams(&config).cloned().collect(),
+    let is_store = |name: &Name| config.upstreams.get(name).is_some_and(|it| it.store.is_some());
+    let names: Vec<_> = match arguments.upstreams.as_slice() {
+        [] => mcp_upstreams(&config).filter(|name| !is_store(name)).cloned().collect(),
         given => {
             given.iter().map(|name| mcp_upstream(&config, name)).collect::<Result<Vec<_>, _>>()?
         }
     };
-    if names.is_empty() {
+    if let Some(name) = names.iter().find(|name| is_store(name)) {
+        return Err(super::usage(format!("`{name}` is a memory store, which has no tools to pin")));
+    } else if names.is_empty() {
         return Err(Failure::Usage(Problem::error(
             r#"the config has no upstream with `kind = "mcp"`"#,
         )));
@@ -83,7 +86,7 @@ fn mcp_upstreams(config: &Config) -> impl Iterator<Item = &Name> {
     config
         .upstreams
         .iter()
-        .filter(|(_, upstream)| upstream.protocol == Protocol::Mcp && upstream.store.is_none())
+        .filter(|(_, upstream)| upstream.protocol == Protocol::Mcp)
         .map(|(name, _)| name)
 }
 

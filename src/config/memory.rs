@@ -54,6 +54,8 @@ pub struct Embeddings {
     pub upstream: Name,
     pub model: String,
     pub path: String,
+    /// The model is asked for vectors of the namespace's size.
+    pub shorten: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
@@ -85,13 +87,12 @@ impl Namespace {
 
     /// Whether what has this provenance waits for a person.
     pub fn quarantines(&self, provenance: &Provenance) -> bool {
-        let Provenance { labels, author, confirmed, .. } = provenance;
+        let Provenance { labels, author, confirmed, discarded, .. } = provenance;
         let holds = |held: &BTreeSet<Label>| {
             labels.iter().any(|label| held.is_empty() || held.contains(label))
         };
-        *author != Author::Human
-            && confirmed.is_none()
-            && self.quarantine.as_ref().is_some_and(holds)
+        let is_vouched_for = *author == Author::Human || confirmed.is_some();
+        discarded.is_some() || (!is_vouched_for && self.quarantine.as_ref().is_some_and(holds))
     }
 
     pub fn retains_until(&self, provenance: &Provenance) -> Option<Time> {
@@ -189,6 +190,8 @@ struct EmbeddingsFile {
     upstream: Identifier,
     model: String,
     path: Option<String>,
+    #[serde(default)]
+    shorten: bool,
 }
 
 #[derive(Deserialize)]
@@ -225,7 +228,7 @@ impl NamespaceFile {
         let name = self.tier.as_ref().map(|tier| *tier.get_ref()).unwrap_or_default();
         let (name, source) = (is_native.then_some(name), origin.source);
         self.refuse_idle_keys(name, &section, source)?;
-        let (tier, usual) = (self.tier(name, section, source)?, Namespace::of_collection());
+        let (tier, usual) = (self.tier(name, section.clone(), source)?, Namespace::of_collection());
         let quarantine = match self.quarantine.map(|given| (given.span(), given.into_inner())) {
             None | Some((_, QuarantineFile::Any(false))) => None,
             Some((span, QuarantineFile::Labels(labels))) if labels.0.is_empty() => {
@@ -239,6 +242,13 @@ impl NamespaceFile {
             Tier::Blob => (usual.owner, 100 << 20),
             _ => (usual.owner, usual.max_size),
         };
+        if let (Tier::Scratch { max_bytes, .. }, Some(Size(most))) = (&tier, &self.max_size)
+            && most > max_bytes
+        {
+            return Err(
+                source.error(section, "`max_size` is over `max_bytes`, which all items share")
+            );
+        }
         Ok(Namespace {
             tier,
             owner: self.owner.map_or(owner, Spanned::into_inner),
@@ -280,6 +290,7 @@ impl NamespaceFile {
                     .ok_or_else(|| source.error(section, "the vector tier needs `dimensions`"))?,
                 embeddings: self.embeddings.take().map(|file| Embeddings {
                     upstream: file.upstream.0,
+                    shorten: file.shorten,
                     model: file.model.trim().to_owned(),
                     path: file.path.as_deref().unwrap_or("embeddings").trim().to_owned(),
                 }),
@@ -377,6 +388,9 @@ fn up_to(
 fn schema(given: Spanned<SchemaFile>, origin: &Origin<'_>) -> Result<Arc<Validator>, Problem> {
     let span = given.span();
     let schema = match given.into_inner() {
+        SchemaFile::Path(path) if path.trim().ends_with(".json") => {
+            Source::read(&origin.path(&path))?.json()?
+        }
         SchemaFile::Path(path) => Source::read(&origin.path(&path))?.json_or_yaml()?,
         SchemaFile::Table(table) => table.into(),
     };

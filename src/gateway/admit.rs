@@ -6,8 +6,7 @@ use super::case::Case;
 use super::{Gateway, Preparation, Sent, Target};
 use crate::approval::{Approval, Status};
 use crate::call::{
-    ApprovalId, Author, Call, Code, Cost, Decision, Details, Item, Numbers, Refusal, Resource,
-    Verdict,
+    ApprovalId, Call, Code, Cost, Decision, Details, Item, Numbers, Refusal, Verdict,
 };
 use crate::config::Protocol;
 use crate::limits::{self, Booking, First, KeptReply, Lane, Meter, Obstacle, Ticket};
@@ -140,9 +139,6 @@ impl Gateway {
                 return Err(Halt::Stale);
             }
             record.approvers = approval.votes.iter().map(|vote| vote.by.clone()).collect();
-            if matches!(subject.resource, Resource::Memory(_)) {
-                record.author = Author::Human;
-            }
             let names: Vec<_> = record.approvers.iter().map(|by| &*by.operator).collect();
             let reason = format!("approved by {}", names.join(" and "));
             lift(
@@ -208,7 +204,7 @@ impl Gateway {
     ) -> Result<Arc<Approval>, Halt> {
         if sent.body.is_none() {
             let reason = format!(
-                "{}, and no approval can be tied to a body that is not read",
+                "{}, and no approval can be tied to a body that is not read, or is not to be stored",
                 record.verdict.reason
             );
             return Err(Refusal {

@@ -33,13 +33,16 @@ pub(super) struct Judged {
     pub changed: Option<Vec<Item>>,
     /// The values of the handles that sanitizing made.
     pub issued: Values,
+    /// The indices of the items that need an approval themselves.
+    pub unapproved: BTreeSet<usize>,
 }
 
 impl Judge<'_> {
     /// In shadow mode handles are opened, and nothing else is changed.
     pub fn judge(&self, call: &Call, inspection: &Inspection) -> Judged {
         let enforced = self.subject.mode == Mode::Enforce;
-        let (mut issued, mut changed) = (Values::new(), BTreeMap::new());
+        let (mut issued, mut changed, mut unapproved) =
+            (Values::new(), BTreeMap::new(), BTreeSet::new());
         let verdicts =
             call.items.iter().zip(&inspection.dlp).enumerate().map(|(index, (item, dlp))| {
                 let opened = self.open(index, Cow::Borrowed(item), inspection)?;
@@ -56,6 +59,7 @@ impl Judge<'_> {
                     (None, Cow::Owned(opened)) => drop(changed.insert(index, opened)),
                     (None, Cow::Borrowed(_)) => {}
                 }
+                unapproved.extend((verdict.decision == Decision::ApprovalNeeded).then_some(index));
                 Ok(verdict)
             });
         let verdicts =
@@ -73,7 +77,13 @@ impl Judge<'_> {
             call.items.iter().enumerate().map(pick).collect()
         });
         let issued = if stopped { Values::new() } else { issued };
-        Judged { verdict, dlp: inspection.dlp.iter().flatten().copied().collect(), changed, issued }
+        Judged {
+            verdict,
+            dlp: inspection.dlp.iter().flatten().copied().collect(),
+            changed,
+            issued,
+            unapproved,
+        }
     }
 
     fn judge_opened(

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::inspect::Inspection;
 use super::judge::Judged;
 use crate::call::{
-    Action, Author, Call, Code, Item, Mode, Name, Part, Provenance, Refusal, Shape, Subject,
-    Unread, Verdict, vocabulary,
+    Action, Author, Call, Code, Item, Mode, Name, Part, Refusal, Shape, Subject, Unread, Verdict,
+    vocabulary,
 };
 use crate::clock::Time;
 use crate::handles::Mint;
@@ -31,7 +31,8 @@ pub(super) fn describe(
     let declared = policies.tool(action, resource);
     let also =
         call.subjects().skip(1).map(|it| format!("{} {}", it.action.name(), it.resource.uid()));
-    let changes_memory = matches!(action, Action::Write | Action::Delete);
+    let changes_memory =
+        call.subjects().any(|it| matches!(it.action, Action::Write | Action::Delete));
     let enforced = *mode == Mode::Enforce;
     DecisionRecord {
         action: action.name().into(),
@@ -57,21 +58,6 @@ pub(super) fn describe(
         spent: caller.spent.clone(),
         arguments: arguments(call, declared.map(|tool| &tool.input), keys),
         ..blank(Some(caller.agent.clone()), judged.verdict.clone(), policies, link, now)
-    }
-}
-
-/// What a call's record gives to an item that it writes. The record's id is still to be added.
-pub(super) fn provenance(record: &DecisionRecord, item: &Item, keys: &Keys) -> Provenance {
-    Provenance {
-        writer: record.agent_id.clone().unwrap_or_default(),
-        author: record.author,
-        session: record.session.clone().unwrap_or_default(),
-        labels: record.labels.clone(),
-        written_at: record.time,
-        policy_version: record.policy_version.clone(),
-        parent_span: record.parent_span.clone(),
-        content_hash: content_hash(std::slice::from_ref(item), keys),
-        ..Provenance::default()
     }
 }
 
@@ -191,7 +177,7 @@ fn blank(
     }
 }
 
-fn content_hash(items: &[Item], keys: &Keys) -> String {
+pub(super) fn content_hash(items: &[Item], keys: &Keys) -> String {
     keys.hash("content", items.iter().flat_map(|item| &item.parts).map(|part| &part.raw()[..]))
 }
 

@@ -56,19 +56,19 @@ impl Limits {
 
     /// The counters that a call is charged to.
     pub fn charges(&self, call: &Call) -> Vec<Charge> {
-        let subject = &call.subject;
-        let is_named = |name: &Name| call.subjects().any(|subject| subject.is(name));
-        let is_for = |limit: &&Limit| {
-            subject.action.needs_permit()
-                && (limit.actions.is_empty() || limit.actions.iter().any(is_named))
-        };
-        let each = |limit: &Limit| {
-            let id = limit.id.clone();
-            self.counters(limit, subject)
-                .into_iter()
-                .map(move |counter| Charge { id: id.clone(), counter })
-        };
-        self.config.limits.iter().filter(is_for).flat_map(each).collect()
+        let mut charges = Vec::new();
+        for subject in call.subjects().filter(|subject| subject.action.needs_permit()) {
+            let is_for = |limit: &&Limit| {
+                limit.actions.is_empty() || limit.actions.iter().any(|name| subject.is(name))
+            };
+            for limit in self.config.limits.iter().filter(is_for) {
+                for counter in self.counters(limit, &subject) {
+                    let charge = Charge { id: limit.id.clone(), counter };
+                    charges.extend((!charges.contains(&charge)).then_some(charge));
+                }
+            }
+        }
+        charges
     }
 
     /// What the caller has used of these limits, whichever actions they are for.

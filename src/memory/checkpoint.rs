@@ -6,16 +6,19 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::scratch::Contents;
 use super::{Memory, Version};
 use crate::call::{Label, Name};
 use crate::clock::Time;
 use crate::state::{Change, Error};
 use crate::sync::lock;
-use crate::trace::{self, Receipt};
+use crate::trace::Receipt;
 
+/// Of a value, as it is encoded, sealed and written.
+const COPIES: usize = 6;
 const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 
-/// What one namespace held of a session.
+/// What is known of one namespace's part of a checkpoint without reading its items.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub namespace: Name,
@@ -24,10 +27,13 @@ pub struct Checkpoint {
     pub session: String,
     pub user: Option<String>,
     pub labels: BTreeSet<Label>,
-    items: Vec<Saved>,
+    pub items: usize,
+    /// About how much memory it takes to store or to read them.
+    pub bytes: usize,
+    written: Time,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 struct Saved {
     version: Version,
     value: String,
@@ -40,8 +46,9 @@ impl Checkpoint {
         Self { namespace, agent, session, user, ..Self::default() }
     }
 
-    pub fn versions(&self) -> impl Iterator<Item = trace::Version> {
-        self.items.iter().map(|saved| saved.version.recorded())
+    /// `sort` is `checkpoint` for this, and `saved` for its items.
+    fn key(sort: &str, id: &str, namespace: &str) -> String {
+        format!("{sort}/{id}/{namespace}")
     }
 }
 
@@ -51,11 +58,12 @@ impl Memory {
         self.keys.hash("checkpoint", [session.as_bytes()]).replacen("h1:", "ckpt1_", 1)
     }
 
-    /// The scratch namespaces in order, each with whether the session has items in it.
-    pub fn scratch_of(&self, session: &str) -> Vec<(Name, bool)> {
+    /// The scratch namespaces in order, each with the memory that it takes to store the session's items.
+    pub fn scratch_of(&self, session: &str) -> Vec<(Name, usize)> {
         let each =
             self.config.memory.keys().filter_map(|name| Some((name, self.scratch.get(name)?)));
-        each.map(|(name, scratch)| (name.clone(), lock(scratch).has(session))).collect()
+        each.map(|(name, scratch)| (name.clone(), lock(scratch).bytes_of(session) * COPIES))
+            .collect()
     }
 
     /// The checkpoints that are due in a namespace.
@@ -76,25 +84,56 @@ impl Memory {
         let Some(session) = parts.first().map(|part| part.session.clone()) else { return Ok(0) };
         let (id, now) = (self.checkpoint_id(&session), Time::now());
         let _turn = self.turns.take([&*id].into()).await;
-        let key = |namespace: &str| format!("checkpoint/{id}/{namespace}");
-        let mut changes: Vec<_> =
-            self.scratch.keys().filter(|_| whole).map(|it| Change::delete(key(it))).collect();
+        let (earlier, mut changes) = (self.saved(&id).await?, Vec::new());
+        for gone in earlier
+            .iter()
+            .filter(|it| whole && parts.iter().all(|part| part.namespace != it.namespace))
+        {
+            changes.extend(
+                ["checkpoint", "saved"]
+                    .map(|sort| Change::delete(Checkpoint::key(sort, &id, &gone.namespace))),
+            );
+        }
         for part in &mut parts {
-            let contents =
-                self.scratch.get(&part.namespace).map(|it| lock(it).contents(&session, now));
-            for (version, ttl) in contents.unwrap_or_default() {
-                part.labels.extend(version.provenance.labels.iter().cloned());
-                part.items.push(Saved {
+            let Some(scratch) = self.scratch.get(&part.namespace) else { continue };
+            let retention = self
+                .config
+                .memory
+                .get(&part.namespace)
+                .and_then(|it| it.retention)
+                .unwrap_or(RETENTION);
+            let (has_changed, contents) = lock(scratch).contents(&session, now);
+            part.labels.extend(
+                contents.iter().flat_map(|(version, _)| &version.provenance.labels).cloned(),
+            );
+            (part.items, part.bytes) = (contents.len(), lock(scratch).bytes_of(&session) * COPIES);
+            // Items that are stored already, and will be for long, are not written again.
+            let is_same = |it: &&Checkpoint| {
+                it.namespace == part.namespace && !has_changed && it.items == part.items
+            };
+            let kept = earlier
+                .iter()
+                .find(is_same)
+                .map(|it| it.written)
+                .filter(|time| now < time.after(retention / 10));
+            part.written = kept.unwrap_or(now);
+            let expires = Some(part.written.after(retention));
+            if kept.is_none() {
+                let saved = contents.into_iter().map(|(version, ttl)| Saved {
                     value: String::from_utf8_lossy(&version.value).into(),
                     version,
                     ttl,
                 });
+                changes.push(Change::put(
+                    Checkpoint::key("saved", &id, &part.namespace),
+                    &saved.collect::<Vec<_>>(),
+                    expires,
+                )?);
             }
-            let retention = self.config.memory.get(&part.namespace).and_then(|it| it.retention);
             changes.push(Change::put(
-                key(&part.namespace),
+                Checkpoint::key("checkpoint", &id, &part.namespace),
                 part,
-                Some(now.after(retention.unwrap_or(RETENTION))),
+                expires,
             )?);
         }
         self.store.commit(changes, receipt, now).await.inspect_err(|_| {
@@ -104,7 +143,7 @@ impl Memory {
                     .inspect(|it| lock(it).note_change(&session, &part.agent));
             }
         })?;
-        Ok(parts.iter().map(|part| part.items.len()).sum())
+        Ok(parts.iter().map(|part| part.items).sum())
     }
 
     /// The parts of a checkpoint, as far as their namespaces are still scratch.
@@ -117,21 +156,27 @@ impl Memory {
         Ok(parts)
     }
 
-    /// Copies a checkpoint's items into a session, and gives how many there were.
-    pub fn hydrate(
-        &self,
-        Checkpoint { namespace, user, items, .. }: Checkpoint,
-        session: &str,
-        _: &Receipt,
-    ) -> usize {
-        let (Some(scratch), count) = (self.scratch.get(&namespace), items.len()) else { return 0 };
-        for Saved { mut version, value, ttl } in items {
-            let address = self.locate(&namespace, version.key.clone(), Some(session.to_owned()));
-            Arc::make_mut(&mut version.provenance).owner = address.owner;
-            (version.hash, version.value) = (address.hash, value.into());
-            lock(scratch).restore(version, ttl, user.as_deref(), Time::now());
+    /// The items of one part of a checkpoint.
+    pub async fn saved_items(&self, part: &Checkpoint) -> Result<Contents, Error> {
+        let key = Checkpoint::key("saved", &self.checkpoint_id(&part.session), &part.namespace);
+        let saved: Vec<Saved> = self.store.read(key).await?.unwrap_or_default();
+        Ok(saved
+            .into_iter()
+            .map(|it| (Version { value: it.value.into(), ..it.version }, it.ttl))
+            .collect())
+    }
+
+    /// Copies such items into a session. `user` is the keyed hash of its end user.
+    pub fn hydrate(&self, items: Contents, session: &str, user: Option<&str>, _: &Receipt) {
+        for (mut version, ttl) in items {
+            let address =
+                self.locate(&version.namespace, version.key.clone(), Some(session.to_owned()));
+            (Arc::make_mut(&mut version.provenance).owner, version.hash) =
+                (address.owner, address.hash);
+            self.scratch
+                .get(&address.namespace)
+                .inspect(|it| lock(it).restore(version, ttl, user, Time::now()));
         }
-        count
     }
 
     /// Drops a session's scratch items, and gives how many there were.

@@ -6,14 +6,17 @@
 //! | `version/HASH/N` | One version, with its key. A log's entries are the versions of one item |
 //! | `listed/NAMESPACE/OWNER/FOLDERS/HASH` | Nothing; it is there while the item is |
 //! | `quarantine/REF` | What waits for a person |
-//! | `checkpoint/ID/NAMESPACE` | A session's scratch items |
+//! | `checkpoint/ID/NAMESPACE` | Whose a checkpoint is, and its labels |
+//! | `saved/ID/NAMESPACE` | Its items |
 
 mod address;
 mod blobs;
 mod checkpoint;
+mod head;
 mod read;
 mod review;
 mod scratch;
+mod transition;
 mod vectors;
 mod version;
 mod write;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::ops::RangeInclusive;
 
-use super::version::Head;
+use super::head::Head;
 use super::{Address, End, Memory, Reference, Version};
 use crate::call::{Code, Mode, Name, Refusal};
 use crate::clock::Time;
@@ -50,8 +50,8 @@ pub struct Fetch<'a> {
 #[derive(Debug)]
 enum Next<'a> {
     Ready(Found),
-    /// A key in the store, and the head that named it as current.
-    Stored(String, &'a Namespace, Option<Head>),
+    /// A key in the store, and whether a later version of its item is in quarantine.
+    Stored(String, &'a Namespace, bool),
 }
 
 pub(super) type Heads = HashMap<String, (Head, Revision)>;
@@ -95,7 +95,8 @@ impl Memory {
                     found.map_or(Err(Absence::NotFound), |it| see(it, namespace, sight)),
                 ));
             }
-            let head = heads.get(hash).map(|(head, _)| *head).unwrap_or_default();
+            let none = Head::default();
+            let head = heads.get(hash).map_or(&none, |(head, _)| head);
             let hides = sight.mode == Mode::Enforce && namespace.quarantine.is_some();
             let current = if hides { head.released } else { head.newest };
             Ok(match number.unwrap_or(current) {
@@ -106,7 +107,7 @@ impl Memory {
                 wanted => Next::Stored(
                     Version::store_key(hash, wanted),
                     namespace,
-                    number.is_none().then_some(head),
+                    number.is_none() && head.newest > current,
                 ),
             })
         };
@@ -132,6 +133,24 @@ impl Memory {
     pub async fn numbers(&self, hash: &str, now: Time) -> Result<RangeInclusive<u64>, Error> {
         let head = self.heads([hash].into(), now).await?.remove(hash).unwrap_or_default().0;
         Ok(head.first.max(1)..=head.newest)
+    }
+
+    /// A log stands in a listing as its newest entry that can be read, of its last hundred.
+    pub async fn last_entry(
+        &self,
+        wanted: Wanted,
+        sight: Sight,
+    ) -> Result<Option<Version>, Refusal> {
+        let numbers = self.numbers(&wanted.hash, sight.now).await?.rev().take(100);
+        let mut fetch = self
+            .fetch(numbers.map(|it| Wanted { number: Some(it), ..wanted.clone() }).collect(), sight)
+            .await?;
+        while let Some(found) = fetch.next().await? {
+            if let Ok(version) = found {
+                return Ok(Some(version));
+            }
+        }
+        Ok(None)
     }
 
     /// Up to `limit` of an owner's items whose keys may start with `prefix`, each with the cursor
@@ -168,11 +187,8 @@ impl Fetch<'_> {
         if !keys.is_empty() {
             let entries = self.memory.store.get_within(keys, AT_ONCE.1, self.sight.now).await?;
             for (next, entry) in self.queue.iter_mut().zip(entries) {
-                let Next::Stored(_, namespace, head) = next else { continue };
+                let Next::Stored(_, namespace, is_pending) = *next else { continue };
                 let version = entry.map(|entry| Version::decode(&entry.value)).transpose()?;
-                let is_pending = head.is_some_and(|head| head.newest > head.released)
-                    && self.sight.mode == Mode::Enforce
-                    && namespace.quarantine.is_some();
                 let found = version
                     .map_or(Err(Absence::Expired), |version| see(version, namespace, self.sight));
                 *next = Next::Ready(
@@ -196,7 +212,11 @@ impl Fetch<'_> {
 /// Today's settings hold for what was written under others.
 fn see(mut version: Version, namespace: &Namespace, Sight { mode, now }: Sight) -> Found {
     let written_at = version.provenance.written_at;
-    let stale_at = version.stale_at.or(namespace.stale_after.map(|age| written_at.after(age)));
+    let stale_at = version
+        .stale_at
+        .into_iter()
+        .chain(namespace.stale_after.map(|age| written_at.after(age)))
+        .min();
     version.is_stale = stale_at.is_some_and(|time| time <= now);
     if namespace.retains_until(&version.provenance).is_some_and(|time| time <= now) {
         Err(Absence::Expired)
@@ -215,7 +235,7 @@ impl From<&Absence> for Refusal {
         let (code, reason) = match (absence, ended) {
             (Absence::Expired, _) => (Code::Expired, "there is no such item: it has expired"),
             (Absence::Quarantined, _) => {
-                (Code::Quarantined, "the item is in quarantine until a person confirms it")
+                (Code::Quarantined, "the item is in quarantine, and no person has confirmed it")
             }
             (_, Some(End::Invalidated)) => {
                 (Code::Invalidated, "the item was invalidated: it no longer holds")

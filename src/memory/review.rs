@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::write::allow;
-use super::{Memory, Reference, Version};
-use crate::call::{Code, Provenance, Refusal};
+use super::transition::allow;
+use super::{Address, Memory, Reference, Version};
+use crate::call::{Code, Name, Provenance, Refusal};
 use crate::clock::Time;
+use crate::config::Tier;
 use crate::state::{Change, Error};
 use crate::trace::Receipt;
 
@@ -17,6 +18,9 @@ pub struct Waiting {
     #[serde(rename = "ref")]
     pub reference: Reference,
     pub deletes: bool,
+    /// In a store, as records name it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub collection: Option<Name>,
     #[serde(flatten)]
     pub provenance: Provenance,
 }
@@ -25,7 +29,12 @@ impl Waiting {
     pub const PREFIX: &str = "quarantine/";
 
     pub fn new(reference: Reference, deletes: bool, provenance: &Provenance) -> Self {
-        Self { reference, deletes, provenance: Provenance { owner: None, ..provenance.clone() } }
+        Self {
+            reference,
+            deletes,
+            collection: None,
+            provenance: Provenance { owner: None, ..provenance.clone() },
+        }
     }
 
     pub(super) fn of(version: &Version) -> Self {
@@ -66,13 +75,13 @@ impl Memory {
     }
 
     /// Changes a version's provenance. If that ends its quarantine it becomes the current one,
-    /// unless a later one is by now.
+    /// unless a later one is by now. Gives whether that is so.
     pub async fn amend(
         &self,
         reference: &Reference,
         change: impl FnOnce(&mut Provenance),
         receipt: &Receipt,
-    ) -> Result<(), Refusal> {
+    ) -> Result<bool, Refusal> {
         let ((name, namespace), now) = (self.namespace(&reference.namespace)?, Time::now());
         let _turn = self.turns.take([&*reference.hash].into()).await;
         let found = self.inspect(reference, 1).await?.pop();
@@ -80,10 +89,10 @@ impl Memory {
             found.ok_or_else(|| Refusal::new(Code::NotFound, "there is no such version"))?;
         change(Arc::make_mut(&mut version.provenance));
         let heads = self.heads([&*version.hash].into(), now).await?;
-        let mut head = heads.get(&version.hash).map(|(head, _)| *head).unwrap_or_default();
+        let mut head = heads.get(&version.hash).map(|(head, _)| head.clone()).unwrap_or_default();
         let (mut changes, is_free) =
             (vec![version.change()?], !namespace.quarantines(&version.provenance));
-        changes.push(match is_free {
+        changes.push(match is_free || version.provenance.discarded.is_some() {
             true => Change::delete(Waiting::key(&version.reference())),
             false => Waiting::of(&version).change(version.expires_at)?,
         });
@@ -100,17 +109,19 @@ impl Memory {
                 }
             }
             head.advance(&version, namespace);
+        }
+        if is_released || (is_free && head.held.remove(&version.number)) {
             let address = self.locate(name, version.key.clone(), version.provenance.owner.clone());
             changes.extend(self.move_head(
-                &super::Address { hash: version.hash.clone(), ..address },
+                &Address { hash: version.hash.clone(), ..address },
                 &heads,
-                head,
+                &head,
             )?);
         }
         self.store.commit(changes, receipt, now).await?;
         if is_released {
             self.index(&version, Some(&head));
         }
-        Ok(())
+        Ok(version.number < head.released && !matches!(namespace.tier, Tier::Log { .. }))
     }
 }

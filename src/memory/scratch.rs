@@ -43,7 +43,7 @@ struct Session {
 }
 
 /// A session's items, each with its `ttl`.
-pub(super) type Contents = Vec<(Version, Option<Duration>)>;
+pub type Contents = Vec<(Version, Option<Duration>)>;
 
 impl Scratch {
     pub fn new(sliding: bool, max_bytes: usize) -> Self {
@@ -129,17 +129,18 @@ impl Scratch {
         hashes.filter(fits).take(limit).cloned().collect()
     }
 
-    pub fn has(&self, session: &str) -> bool {
-        self.sessions.contains_key(session)
+    pub fn bytes_of(&self, session: &str) -> usize {
+        let hashes = self.sessions.get(session).into_iter().flat_map(|it| &it.items);
+        hashes.filter_map(|hash| self.items.get(hash)).map(|kept| kept.version.weight()).sum()
     }
 
-    /// For a checkpoint.
-    pub fn contents(&mut self, session: &str, now: Time) -> Contents {
-        let Some(session) = self.sessions.get_mut(session) else { return Vec::new() };
-        session.changed_by = None;
+    /// For a checkpoint, with whether they have changed since the last.
+    pub fn contents(&mut self, session: &str, now: Time) -> (bool, Contents) {
+        let Some(session) = self.sessions.get_mut(session) else { return (true, Vec::new()) };
+        let has_changed = session.changed_by.take().is_some();
         let kept = session.items.iter().filter_map(|hash| self.items.get(hash));
         let kept = kept.filter(|it| it.is_live(now) && it.version.ended != Some(End::Deleted));
-        kept.map(|it| (it.version.clone(), it.ttl)).collect()
+        (has_changed, kept.map(|it| (it.version.clone(), it.ttl)).collect())
     }
 
     /// The sessions that have changed since their last checkpoint, with their agents and end users.

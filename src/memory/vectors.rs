@@ -13,10 +13,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::RawValue;
 use simsimd::SpatialSimilarity;
 use tokio::sync::OnceCell;
 
-use super::version::Head;
+use super::head::Head;
 use super::{Memory, Version, Wanted};
 use crate::call::Name;
 use crate::clock::Time;
@@ -120,9 +121,14 @@ impl Filter {
     }
 }
 
+/// A field that cannot be read, such as a number out of range, matches nothing.
 fn terms(json: &[u8]) -> Vec<String> {
-    let fields: serde_json::Map<_, _> = serde_json::from_slice(json).unwrap_or_default();
-    fields.iter().flat_map(|(name, value)| terms_of(name, value).flatten()).collect()
+    let fields: BTreeMap<String, &RawValue> = serde_json::from_slice(json).unwrap_or_default();
+    let each = fields.iter().map(|(name, raw)| {
+        let value = serde_json::from_str(raw.get()).ok()?;
+        Some(terms_of(name, &value).flatten().collect::<Vec<_>>())
+    });
+    each.flatten().flatten().collect()
 }
 
 /// One spelling of each value that a field has or holds.

@@ -1,4 +1,4 @@
-//! What is stored of an item: its head, and its versions.
+//! What is stored of an item: one of its versions.
 
 use std::sync::Arc;
 
@@ -45,20 +45,6 @@ pub enum End {
     Invalidated,
     /// This is set on a version that had a value. The others are versions of their own.
     Revoked,
-}
-
-/// Numbers are 0 where there is no such version.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Head {
-    pub newest: u64,
-    /// The newest that was not held back by a quarantine.
-    pub released: u64,
-    /// The oldest that a log still has.
-    pub first: u64,
-    /// The newest in a log that no model wrote.
-    pub guarded: u64,
-    /// Until when it is listed, in microseconds.
-    pub listed: i64,
 }
 
 impl Version {
@@ -110,11 +96,5 @@ impl Version {
 
     pub(super) fn listed_until(&self) -> i64 {
         self.ended.map_or(self.expires_at.map_or(i64::MAX, Time::micros), |_| 0)
-    }
-}
-
-impl Head {
-    pub fn store_key(hash: &str) -> String {
-        ["head/", hash].concat()
     }
 }

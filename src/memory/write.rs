@@ -6,12 +6,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::head::Head;
 use super::read::Heads;
-use super::version::Head;
-use super::{Address, Content, End, Found, Memory, Sight, Vector, Version, Waiting, Wanted};
-use crate::call::{Code, Mode, Name, Provenance, Refusal};
+use super::{
+    Absence, Address, Content, End, Found, Memory, Reference, Sight, Vector, Version, Waiting,
+    Wanted, transition,
+};
+use crate::call::{Author, Code, Mode, Provenance, Refusal};
 use crate::clock::Time;
-use crate::config::{Namespace, States, Tier};
+use crate::config::{Namespace, Tier};
 use crate::state::{Change, Error};
 use crate::sync::{Turn, lock};
 use crate::trace::Receipt;
@@ -86,10 +89,11 @@ impl Memory {
         let turns = self.turns.take(operations.iter().map(|it| &*it.address.hash).collect()).await;
         let before = self.heads(all, sight.now).await?;
         let wanted = operations.iter().map(|it| {
-            let guarded = before.get(&it.address.hash).map_or(0, |(head, _)| head.guarded);
-            match it.verb {
-                Verb::Revoke(number) => Wanted::at(&it.address, number),
-                Verb::End(_) if guarded > 0 => Wanted::at(&it.address, guarded),
+            let guarded = before.get(&it.address.hash).and_then(|(head, _)| head.guarded);
+            match (it.verb, guarded) {
+                (Verb::Revoke(number), _) | (Verb::End(_), Some((number, _))) => {
+                    Wanted::at(&it.address, number)
+                }
                 _ => Wanted::current(&it.address),
             }
         });
@@ -97,9 +101,10 @@ impl Memory {
         let (mut steps, mut after, is_many) = (Vec::new(), HashMap::new(), operations.len() > 1);
         for (number, operation) in (1..).zip(operations) {
             let hash = &operation.address.hash;
-            let [first, now] = [&on_arrival, &before]
-                .map(|heads| heads.get(hash).map(|it| it.0).unwrap_or_default());
-            let head = after.entry(hash.clone()).or_insert(now);
+            let [first, now] =
+                [&on_arrival, &before].map(|heads| heads.get(hash).map(|(head, _)| head));
+            let head =
+                after.entry(hash.clone()).or_insert_with(|| now.cloned().unwrap_or_default());
             let mut step =
                 self.step(operation, fetch.only().await?, head, first != now, sight.mode);
             // A transaction must not hold the values of all that it replaces.
@@ -110,6 +115,12 @@ impl Memory {
                 true => Refusal { reason: format!("operation {number}: {refusal}"), ..refusal },
                 false => refusal,
             })?);
+        }
+        let writes = steps.iter().filter(|step| step.written.is_some()).count();
+        if sight.mode == Mode::Enforce && writes > 1 && steps.iter().any(|step| step.quarantined) {
+            let reason =
+                "one of its writes would be quarantined, so it could not take effect as a whole";
+            return Err(Refusal::new(Code::Protected, reason));
         }
         Ok(Batch { steps, before, after, _turns: turns })
     }
@@ -131,22 +142,26 @@ impl Memory {
         };
         let is_current = !matches!(verb, Verb::Revoke(number) if number != head.released);
         if let Some(states) = namespace.states().filter(|_| verb != Verb::Check && is_current) {
-            transition(states, &operation, found.as_ref().ok(), overtaken)?;
+            transition::check(states, &operation, found.as_ref().ok(), overtaken)?;
         }
         operation.condition.check(present)?;
         let quarantined = namespace.quarantines(&operation.provenance);
-        if quarantined
-            && mode == Mode::Enforce
-            && present.is_some()
-            && (matches!(verb, Verb::Revoke(_)) || (is_log && matches!(verb, Verb::End(_))))
-        {
+        let cannot_wait = match verb {
+            Verb::Revoke(_) => present.is_some(),
+            Verb::End(_) => is_log && present.is_some(),
+            _ => verb == Verb::Put && head.held.len() >= Head::MAX_HELD,
+        };
+        if quarantined && cannot_wait && mode == Mode::Enforce {
             let reason =
                 "this session's writes are quarantined here, and this one could not be held back";
             return Err(Refusal::new(Code::Protected, reason));
         }
+        let replaces =
+            replaced(&operation, &found, head).filter(|_| !(is_log && verb == Verb::Put));
         // The same bytes, with no label or expiry that this write lacks, are there already.
         let is_known = |blob: &Version| {
             blob.expires_at.is_none()
+                && blob.value == operation.value
                 && blob.provenance.labels.is_subset(&operation.provenance.labels)
                 && (operation.provenance.author.is_model() || !blob.provenance.author.is_model())
         };
@@ -163,8 +178,7 @@ impl Memory {
             }
             _ => None,
         };
-        let takes_away = written.is_some() && !(is_log && verb == Verb::Put);
-        let replaces = found.as_ref().ok().filter(|_| takes_away).map(|it| it.provenance.clone());
+        let replaces = replaces.filter(|_| written.is_some());
         let same = found.as_ref().ok().filter(|_| verb == Verb::Put && written.is_none()).cloned();
         let quarantined = quarantined && written.is_some() && !matches!(verb, Verb::Revoke(_));
         Ok(Step { address, found, written, same, quarantined, replaces, blob: operation.blob })
@@ -223,7 +237,7 @@ impl Memory {
                 changes.push(Waiting::of(version).change(version.expires_at)?);
             }
             if let Some(head) = batch.after.remove(&address.hash) {
-                changes.extend(self.move_head(address, &batch.before, head)?);
+                changes.extend(self.move_head(address, &batch.before, &head)?);
                 batch.before.insert(address.hash.clone(), (head, 0));
             }
         }
@@ -240,12 +254,12 @@ impl Memory {
         &self,
         address: &Address,
         heads: &Heads,
-        after: Head,
+        after: &Head,
     ) -> Result<Vec<Change>, Error> {
         let Address { namespace, key, owner, hash } = address;
-        let (before, revision) =
-            heads.get(hash).map_or((Head::default(), None), |it| (it.0, Some(it.1)));
-        let mut changes = vec![Change::put(Head::store_key(hash), &after, None)?.when(revision)];
+        let (before, revision) = heads.get(hash).cloned().unzip();
+        let before = before.unwrap_or_default();
+        let mut changes = vec![Change::put(Head::store_key(hash), after, None)?.when(revision)];
         if after.listed != before.listed {
             let listed = self.listing(namespace, owner.as_deref(), key) + hash;
             changes.push(match after.listed {
@@ -258,32 +272,41 @@ impl Memory {
         // A log that was emptied keeps its entries out of sight, as a deleted item does its versions.
         let evicted = (before.first.max(1)..after.first).filter(|_| after.first <= after.newest);
         changes.extend(evicted.map(|number| Change::delete(Version::store_key(hash, number))));
+        let waiting = |number: &u64| Reference {
+            namespace: namespace.clone(),
+            hash: hash.clone(),
+            version: Some(*number),
+        };
+        changes.extend(
+            before
+                .held
+                .range(..after.first)
+                .map(|number| Change::delete(Waiting::key(&waiting(number)))),
+        );
         Ok(changes)
     }
 }
 
-impl Head {
-    pub(super) fn advance(&mut self, version: &Version, namespace: &Namespace) {
-        let until = version.listed_until();
-        match namespace.tier {
-            Tier::Log { .. } if version.ended.is_some() => {
-                let number = version.number;
-                *self =
-                    Self { newest: number, released: number, first: number + 1, ..Self::default() };
-            }
-            Tier::Log { max_entries } => {
-                (self.released, self.listed) = (version.number, self.listed.max(until));
-                self.first = self.first.max((version.number + 1).saturating_sub(max_entries));
-                if !version.provenance.author.is_model() {
-                    self.guarded = version.number;
-                }
-            }
-            _ if namespace.quarantines(&version.provenance) => self.listed = self.listed.max(until),
-            _ if version.number < self.newest => {
-                (self.released, self.listed) = (version.number, self.listed.max(until));
-            }
-            _ => (self.released, self.listed) = (version.number, until),
+/// The provenance of what an operation would take away.
+fn replaced(operation: &Operation, found: &Found, head: &Head) -> Option<Arc<Provenance>> {
+    let is_guarded =
+        head.guarded.is_some_and(|(_, until)| operation.provenance.written_at.micros() < until);
+    match (found, operation.verb) {
+        (Ok(version), _) => Some(version.provenance.clone()),
+        // That a fact no longer holds is on the record too.
+        (Err(Absence::Ended(ended)), Verb::Put) if ended.ended == Some(End::Invalidated) => {
+            Some(ended.provenance.clone())
         }
+        // The newest such entry has gone, and an older one may be there.
+        (_, Verb::End(_)) if is_guarded => Some(
+            Provenance {
+                writer: Provenance::NOBODY.into(),
+                author: Author::System,
+                ..Provenance::default()
+            }
+            .into(),
+        ),
+        _ => None,
     }
 }
 
@@ -305,48 +328,6 @@ impl Condition {
             )
         })
     }
-}
-
-fn transition(
-    states: &States,
-    operation: &Operation,
-    current: Option<&Version>,
-    overtaken: bool,
-) -> Result<(), Refusal> {
-    if overtaken {
-        let reason = "another write changed the item's state first; read it again";
-        return Err(Refusal::new(Code::IllegalTransition, reason));
-    }
-    let from = current.and_then(|version| states.of(&version.value));
-    let to = states.of(&operation.value);
-    let stays = from.is_some() && from == to && matches!(operation.condition, Condition::OneOf(_));
-    match operation.verb {
-        Verb::Put if stays => Ok(()),
-        Verb::Put => allow(states, from, Some(to)),
-        _ => allow(states, from, None),
-    }
-}
-
-/// `to` is `None` for the item's end, and otherwise the state of its new value.
-pub(super) fn allow(
-    states: &States,
-    from: Option<&Name>,
-    to: Option<Option<&Name>>,
-) -> Result<(), Refusal> {
-    let next = states.after(from);
-    if to.map_or(from.is_none() || next.is_empty(), |to| to.is_some_and(|to| next.contains(to))) {
-        return Ok(());
-    }
-    let names: Vec<_> = next.iter().map(|name| format!("`{name}`")).collect();
-    let (at, names) = (&states.at.text, names.join(" or "));
-    let reason = match from {
-        None => format!("a new item's state, at `{at}`, must be {names}"),
-        Some(from) if next.is_empty() => {
-            format!("the item is in the state `{from}`, which is final")
-        }
-        Some(from) => format!("the item is in the state `{from}`, and can only go on to {names}"),
-    };
-    Err(Refusal::new(Code::IllegalTransition, reason))
 }
 
 impl Batch {

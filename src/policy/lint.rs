@@ -29,6 +29,7 @@ pub(super) fn check(rule: &Rule, situations: &[&Situation], config: &Config) -> 
         }
     }
     problems.extend(store_itself(rule, config));
+    problems.extend(misplaced(rule, situations));
     if rule.forbids {
         problems.extend(omissions(rule, situations));
     }
@@ -84,6 +85,32 @@ pub(super) fn standing_sessions(
             .help("give that agent `named` or `token` sessions")
             .into_warning(),
     )
+}
+
+/// What is written for one action on memory, and has effect only on another.
+fn misplaced(rule: &Rule, situations: &[&Situation]) -> Option<Problem> {
+    let only = |actions: &[Action]| {
+        !situations.is_empty() && situations.iter().all(|it| actions.contains(&it.action))
+    };
+    let (message, hint) = if only(&Action::ON_MEMORY) && reads_field(rule, "item") {
+        (
+            "`context.item` is never set for this action",
+            r#"a read's items are judged as `Action::"receive"`"#,
+        )
+    } else if only(&[Action::Read]) && rule.sanitize.is_some() {
+        (
+            "on `read`, `@sanitize` changes only a filter or a search text",
+            r#"a read's items are judged as `Action::"receive"`"#,
+        )
+    } else if only(&[Action::Override]) && rule.approval.is_some() {
+        (
+            "nothing waits for an approval of `override`, so this denies",
+            "ask for it on `write` and `delete`; what a person approves needs no `override`",
+        )
+    } else {
+        return None;
+    };
+    Some(rule.error(None, message).help(hint).into_warning())
 }
 
 /// A store's items are in its collections, which `==` on the upstream leaves out.
@@ -195,7 +222,8 @@ fn comparison(
                 return Some(error("a path is a JSON Pointer, such as \"/to\"".to_owned()));
             }
             "labels" | "item.labels" if config.peers.is_empty() => {
-                let known = config.labels();
+                let mut known = config.labels();
+                known.remove(Provenance::UNVERIFIED);
                 let problem = error(format!("nothing in the config gives the label `{text}`"));
                 // A rule may well be written before the label's source is.
                 let is_unknown = !known.is_empty()
@@ -203,7 +231,11 @@ fn comparison(
                     && text != Provenance::UNVERIFIED;
                 return is_unknown.then(|| problem.suggest(text, known).into_warning());
             }
-            "author" | "item.author" => ("an author", Author::ALL.map(Author::name).to_vec()),
+            "author" => (
+                "an author that an agent can be",
+                [Author::Model, Author::System].map(Author::name).to_vec(),
+            ),
+            "item.author" => ("an author", Author::ALL.map(Author::name).to_vec()),
             "tool" => ("a tool that this policy applies to", tools(situations, config)?),
             _ => return None,
         };

@@ -178,6 +178,12 @@ impl PolicySet {
         self.slices.contains_key(&(Action::Read, collection.clone()))
     }
 
+    /// Those of a store that are so named.
+    pub fn collections<'a>(&'a self, upstream: &'a str) -> impl Iterator<Item = &'a Resource> {
+        let read = self.slices.keys().filter(|(action, _)| *action == Action::Read);
+        read.map(|(_, resource)| resource).filter(move |it| it.upstream() == Some(upstream))
+    }
+
     pub fn reads_labels(&self) -> bool {
         self.rules.iter().any(|rule| lint::reads_field(rule, "labels"))
     }

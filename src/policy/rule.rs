@@ -187,6 +187,7 @@ impl Rule {
     pub fn is_liftable(&self, action: &Action) -> bool {
         match self.approval {
             _ if *action == Action::Reveal => false,
+            Some(_) if *action == Action::Override => false,
             Some(_) => action.needs_permit(),
             None => self.sanitize.is_some(),
         }

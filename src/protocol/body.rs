@@ -98,7 +98,7 @@ impl Stop {
         match self {
             Self::TooLarge => Refusal::new(
                 Code::TooLarge,
-                format!("the body is over the limit of {} bytes", limits.max_body),
+                format!("the body is over the limit of {} bytes, `http.max_body`", limits.max_body),
             ),
             Self::NoRoom => Refusal::new(Code::Overloaded, format!("{self}; try again")),
             Self::TimedOut => Refusal::new(

@@ -12,6 +12,11 @@ use serde_json::{Map, Value as Json};
 use super::plan::Piece;
 use crate::keys::Keys;
 
+/// In place of the hash of a field that a read may have or not.
+const EMPTY: &str = "-";
+/// What a field takes in memory beside its text.
+const OVERHEAD: usize = 64;
+
 /// By `PIECE/MEMBER`, or by `PIECE` for one that is no object.
 #[derive(Clone, Debug, Default)]
 pub struct Fields(BTreeMap<String, Json>);
@@ -67,7 +72,29 @@ impl Fields {
         Json::Object(root).to_string().into()
     }
 
-    /// A field that stores drop, such as a null, has no value's hash.
+    /// With every name and string as `respell` has it.
+    pub(super) fn respelt(self, respell: fn(&str) -> String) -> Self {
+        fn within(value: Json, respell: fn(&str) -> String) -> Json {
+            match value {
+                Json::String(text) => respell(&text).into(),
+                Json::Array(elements) => {
+                    elements.into_iter().map(|it| within(it, respell)).collect()
+                }
+                Json::Object(members) => members
+                    .into_iter()
+                    .map(|(name, it)| (respell(&name), within(it, respell)))
+                    .collect(),
+                other => other,
+            }
+        }
+        Self(self.0.into_iter().map(|(name, it)| (respell(&name), within(it, respell))).collect())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.iter().map(|(name, value)| OVERHEAD + name.len() + value.to_string().len()).sum()
+    }
+
+    /// Chroma drops a null and an empty list. The stores whose values are one piece may keep them.
     fn hashed<'a>(
         &'a self,
         item: &'a str,
@@ -78,12 +105,15 @@ impl Fields {
             keys.hash("field", all.map(str::as_bytes)).split_off(3)
         };
         self.0.iter().map(move |(name, value)| {
-            let (name, mut spelt) = (plain(name), String::new());
+            let mut spelt = String::new();
             spell(value, &mut spelt);
             let hidden =
-                name.split_once('/').map(|(piece, _)| format!("{piece}/{:.16}", hash(&[&name])));
-            let value = (!matches!(&*spelt, "null," | "[],")).then(|| hash(&[&name, &spelt]));
-            (hidden.unwrap_or(name), value)
+                name.split_once('/').map(|(piece, _)| format!("{piece}/{:.16}", hash(&[name])));
+            let value = match &*spelt {
+                "null," | "[]," => name.starts_with('/').then(|| EMPTY.to_owned()),
+                _ => Some(hash(&[name, &spelt])),
+            };
+            (hidden.unwrap_or(name.clone()), value)
         })
     }
 }
@@ -109,19 +139,18 @@ impl Print {
         untouched > 0
     }
 
-    /// Whether a read that gave `seen` for these pieces read this content.
-    pub(super) fn agrees<'a>(
-        &self,
-        seen: &Self,
-        mut pieces: impl Iterator<Item = &'a str>,
-        is_partial: bool,
-    ) -> bool {
-        let is_whole = |piece: &str| {
-            let of_piece = self.0.keys().filter(|name| name.split('/').next() == Some(piece));
-            of_piece.into_iter().all(|name| seen.0.contains_key(name))
+    /// Whether a read of a whole item that gave `seen` read this content.
+    pub fn is(&self, seen: &Self) -> bool {
+        self.agrees(seen, |_| true)
+    }
+
+    /// The same for a read of some of it. `is_whole` says of a piece whether all of it was asked for.
+    pub(super) fn agrees(&self, seen: &Self, is_whole: impl Fn(&str) -> bool) -> bool {
+        let is_due = |(name, value): &(&String, &String)| {
+            *value != EMPTY && name.split('/').next().is_some_and(&is_whole)
         };
         seen.0.iter().all(|(name, value)| self.0.get(name) == Some(value))
-            && (is_partial || pieces.all(is_whole))
+            && self.0.iter().filter(is_due).all(|(name, _)| seen.0.contains_key(name))
     }
 }
 
@@ -130,9 +159,7 @@ fn spell(value: &Json, out: &mut String) {
     match value {
         Json::Object(members) => {
             out.push('{');
-            for (name, member) in
-                members.iter().map(|(name, it)| (plain(name), it)).collect::<BTreeMap<_, _>>()
-            {
+            for (name, member) in members.iter().collect::<BTreeMap<_, _>>() {
                 let _ = write!(out, "{name:?}");
                 spell(member, out);
             }
@@ -143,7 +170,6 @@ fn spell(value: &Json, out: &mut String) {
             elements.iter().for_each(|element| spell(element, out));
             out.push(']');
         }
-        Json::String(text) => drop(write!(out, "{}", Json::from(plain(text)))),
         Json::Number(number) if !number.is_i64() => {
             spell_float(number.as_f64().unwrap_or_default(), out)
         }
@@ -162,9 +188,4 @@ fn spell_float(mut number: f64, out: &mut String) {
         true => write!(out, "{}", number as i64),
         false => write!(out, "~{:x}", number.to_bits().wrapping_add(0x555) >> 12),
     };
-}
-
-/// LangGraph gives U+FFFD for NUL, even where that is only spelt out.
-fn plain(text: &str) -> String {
-    text.replace('\0', "\u{FFFD}").replace(r"\u0000", r"\ufffd")
 }

@@ -1,7 +1,7 @@
 //! The MCP memory server. Each entity, observation and relation is an item, so that one poisoned
 //! observation does not mark the rest of its entity.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use serde_json::{Value as Json, json};
 
@@ -51,7 +51,17 @@ impl Adapter for Graph {
         let Some(body) = request.body.filter(|body| body.ty() != Type::Null) else {
             return Ok(plan);
         };
-        let mut types = HashMap::new();
+        // An entity's name is in the key of each of its observations.
+        let repeated = |given: Value<'_>| {
+            let name = ["name", "entityName"]
+                .iter()
+                .filter_map(|it| given.get(it))
+                .map(|it| it.raw().len());
+            name.sum::<usize>()
+                * given.members().map(|(_, list)| list.elements().count()).sum::<usize>()
+        };
+        Plan::check_repeats(4, list(request.object()?, name)?.into_iter().map(repeated).sum())?;
+        let mut created = BTreeSet::new();
         for given in list(request.object()?, name)?.into_iter().filter(|_| !name.is_empty()) {
             let items = match request.method {
                 "create_entities" => entity(given).map(|it| vec![it]).and_then(|mut items| {
@@ -65,14 +75,13 @@ impl Adapter for Graph {
             };
             // The server passes over an entity that it has, with all of its observations.
             let parent = items.first().filter(|_| name == "entities").map(|(key, _)| key.clone());
-            let sort = given.get("entityType").and_then(Value::as_str);
-            if parent
-                .clone()
-                .and_then(|key| types.insert(key, sort.clone()))
-                .is_some_and(|first| first != sort)
-            {
-                return Err(malformed("two entities have the same name and another type"));
+            if parent.clone().is_some_and(|key| !created.insert(key)) {
+                return Err(malformed("two entities have the same name"));
             }
+            let ends = ["entityName", "from", "to"].iter().filter(|_| name != "entities");
+            let depends_on: Vec<_> =
+                ends.filter_map(|end| entity_key(given.get(end)?).ok()).collect();
+            let first = plan.entries.len();
             for (key, pieces) in items {
                 match plan.action {
                     Action::Write => plan.write(
@@ -84,6 +93,10 @@ impl Adapter for Graph {
                     _ => plan.delete(Select::Family(key), &pieces)?,
                 }
             }
+            let edits = plan.entries.iter_mut().skip(first).filter_map(|entry| entry.edit.as_mut());
+            edits
+                .filter(|edit| edit.fields.is_some())
+                .for_each(|edit| edit.depends_on.clone_from(&depends_on));
         }
         plan.rest(body, &[name]);
         Ok(plan)

@@ -30,6 +30,9 @@ impl Adapter for LangGraph {
                     When::Always,
                     false,
                 )?;
+                for edit in plan.entries.iter_mut().filter_map(|entry| entry.edit.as_mut()) {
+                    edit.fields = edit.fields.take().map(|fields| fields.respelt(as_given_back));
+                }
                 plan.rest(body, &["namespace", "key", "value", "index", "ttl"]);
                 Ok(plan)
             }
@@ -130,11 +133,16 @@ fn labels(object: Value<'_>, name: &str) -> Result<Vec<String>, Refusal> {
 /// An item's namespace, and the key that tells it from all others.
 fn named(item: Value<'_>) -> Result<(Vec<String>, String), Refusal> {
     let (labels, key) = (labels(item, "namespace")?, string(item.get("key"), "`key`")?);
-    if labels.iter().chain([&key]).any(|text| text.contains('\0')) {
+    if labels.iter().chain([&key]).any(|text| as_given_back(text) != *text) {
         return Err(malformed(
-            "a namespace or a key may not have NUL, which the store would change",
+            "a namespace or a key may not have NUL or its escape, which the store would change",
         ));
     }
     let key = json!([labels, key]).to_string();
     Ok((labels, key))
+}
+
+/// The server gives U+FFFD for NUL, even where that is only spelt out.
+fn as_given_back(text: &str) -> String {
+    text.replace('\0', "\u{FFFD}").replace(r"\u0000", r"\ufffd")
 }

@@ -26,6 +26,8 @@ pub struct Plan {
     pub creates: bool,
     /// The store may change only some of the items that are selected.
     pub is_loose: bool,
+    /// The store may apply some of it and then reject the rest.
+    pub is_stepwise: bool,
 }
 
 /// One item of the call: what rules judge, and what it does.
@@ -45,6 +47,8 @@ pub struct Edit {
     pub fields: Option<Fields>,
     /// The fields that it does not name stay.
     pub merges: bool,
+    /// The keys of the items that it hangs its own on.
+    pub depends_on: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -71,6 +75,14 @@ impl Plan {
     /// Of one batch, and of one delete by filter.
     pub const MAX_ITEMS: usize = 10_000;
 
+    /// Refuses what would give each of `items` a copy of so many bytes, beyond what memory is for.
+    pub fn check_repeats(items: usize, bytes: usize) -> Result<(), Refusal> {
+        let reason = "it would repeat over 16 MiB for its items; send it in parts";
+        (items <= 1 || items.saturating_mul(bytes) <= 16 << 20)
+            .then_some(())
+            .ok_or_else(|| Refusal::new(Code::TooLarge, reason))
+    }
+
     pub(super) fn new(action: Action, collection: Option<Collection>) -> Self {
         let (look_up, entries, form, is_partial, is_summary, creates, is_loose) =
             Default::default();
@@ -84,6 +96,7 @@ impl Plan {
             is_summary,
             creates,
             is_loose,
+            is_stepwise: false,
         }
     }
 
@@ -118,14 +131,24 @@ impl Plan {
     ) -> Result<(), Refusal> {
         let fields = Fields::of(pieces)
             .ok_or_else(|| malformed("a number is out of range, or a string is not Unicode"))?;
-        self.push(Action::Write, pieces, Edit { select, when, fields: Some(fields), merges })
+        self.push(
+            Action::Write,
+            pieces,
+            Edit { select, when, fields: Some(fields), merges, depends_on: Vec::new() },
+        )
     }
 
     pub(super) fn delete(&mut self, select: Select, pieces: &[Piece<'_>]) -> Result<(), Refusal> {
         self.push(
             Action::Delete,
             pieces,
-            Edit { select, when: When::Always, fields: None, merges: false },
+            Edit {
+                select,
+                when: When::Always,
+                fields: None,
+                merges: false,
+                depends_on: Vec::new(),
+            },
         )
     }
 

@@ -1,5 +1,7 @@
 //! Qdrant's REST API. An item's value is a point's payload.
 
+use std::collections::HashSet;
+
 use serde_json::{Value as Json, json};
 
 use super::plan::{Piece, given, json, list, object, string};
@@ -34,10 +36,16 @@ impl Adapter for Qdrant {
         let mut plan = Plan::new(Action::Write, Some(collection(&name)));
         let operation = match (request.method, rest) {
             ("PUT", []) => {
+                if given(request.object()?, "init_from").is_some() {
+                    return Err(refuse("`init_from`"));
+                }
                 plan.text(given(request.object()?, "metadata"));
                 return Ok(Plan { creates: true, ..plan });
             }
-            ("PUT", ["index"]) => return Ok(plan),
+            ("PUT", ["index"]) => {
+                plan.text(request.body);
+                return Ok(plan);
+            }
             ("DELETE", []) => {
                 plan.delete(Select::Filter(Json::Null), &[])?;
                 return Ok(Plan { action: Action::Delete, ..plan });
@@ -196,6 +204,11 @@ fn texts<'a>(within: Option<Value<'a>>) -> Vec<Value<'a>> {
     found
 }
 
+/// The server takes either name.
+fn vector(point: Value<'_>) -> Option<Value<'_>> {
+    given(point, "vector").or(given(point, "vectors"))
+}
+
 fn refuse(name: &str) -> Refusal {
     Refusal::new(Code::UnknownTool, format!("the gateway cannot follow {name}, so it is refused"))
 }
@@ -213,12 +226,26 @@ fn read(mut plan: Plan, request: &Request<'_>, form: Option<Form>) -> Result<Pla
     let (body, mut refused) = (request.object()?, None);
     (plan.action, plan.form, plan.is_summary) = (Action::Read, form, form.is_none());
     walk(body, &mut |name, member| {
-        refused = refused.or(REFUSED.iter().find(|it| **it == name));
-        plan.is_partial |= name == "with_payload" && member.ty() != Type::Boolean;
+        refused = refused.take().or(REFUSED.contains(&name).then(|| format!("`{name}`")));
+        if name == "with_payload" && member.ty() != Type::Boolean {
+            plan.is_partial = true;
+            let lists = member.members().map(|(_, list)| list).chain([member]);
+            // Part of a field could not be told from a field that was changed.
+            if lists
+                .flat_map(Value::elements)
+                .any(|path| top_level(&path.as_str().unwrap_or_default()).is_err())
+            {
+                refused = Some("a nested path in `with_payload`".into());
+            }
+        }
         false
     });
+    // A group's id is a value of its points, so all of theirs must be there to be checked.
+    if form == Some(Form::Groups) && body.get("with_payload").is_none_or(|it| it.raw() != "true") {
+        refused = refused.or(Some("groups without `with_payload: true`".into()));
+    }
     plan.text(texts(Some(body)));
-    refused.map_or(Ok(plan), |name| Err(refuse(&format!("`{name}`"))))
+    refused.map_or(Ok(plan), |what| Err(refuse(&what)))
 }
 
 fn batch(mut plan: Plan, body: Value<'_>) -> Result<Plan, Refusal> {
@@ -232,6 +259,7 @@ fn batch(mut plan: Plan, body: Value<'_>) -> Result<Plan, Refusal> {
         }
         change(&mut plan, &name.as_str().unwrap_or_default(), object(Some(body), "an operation")?)?;
     }
+    plan.is_stepwise = true;
     plan.action = plan.entries.first().map_or(Action::Write, |first| first.action.clone());
     Ok(plan)
 }
@@ -246,10 +274,11 @@ fn change(plan: &mut Plan, operation: &str, body: Value<'_>) -> Result<(), Refus
     let (pieces, fields, merges): (Vec<Piece<'_>>, _, _) = match operation {
         "upsert" => return upsert(plan, body),
         "update_vectors" => {
+            plan.is_stepwise = true;
             for point in list(body, "points")? {
                 let key = id(object(Some(point), "a point")?.get("id").unwrap_or(point))?;
                 plan.write(Select::Key(key), &[], When::Present, true)?;
-                plan.text(texts(point.get("vector")));
+                plan.text(texts(vector(point)));
             }
             return Ok(());
         }
@@ -278,13 +307,8 @@ fn change(plan: &mut Plan, operation: &str, body: Value<'_>) -> Result<(), Refus
         (None, Some(filter)) => vec![Select::Filter(json(filter)?)],
         _ => return Err(malformed("give either `points` or `filter`")),
     };
-    // The payload is judged once for each point, so the two together must be within bounds.
-    if pieces
-        .iter()
-        .any(|(_, payload)| payload.raw().len().saturating_mul(selects.len()) > 16 << 20)
-    {
-        return Err(Refusal::new(Code::TooLarge, "this sets over 16 MiB of payloads"));
-    }
+    Plan::check_repeats(selects.len(), fields.as_ref().map_or(0, Fields::bytes))?;
+    plan.is_stepwise |= fields.is_some();
     let (action, when) = if fields.is_some() {
         (Action::Write, When::Present)
     } else {
@@ -294,7 +318,13 @@ fn change(plan: &mut Plan, operation: &str, body: Value<'_>) -> Result<(), Refus
         plan.push(
             action.clone(),
             &pieces,
-            Edit { select, when: when.clone(), fields: fields.clone(), merges },
+            Edit {
+                select,
+                when: when.clone(),
+                fields: fields.clone(),
+                merges,
+                depends_on: Vec::new(),
+            },
         )?;
     }
     plan.text(texts(given(body, "filter")));
@@ -317,7 +347,7 @@ fn upsert(plan: &mut Plan, body: Value<'_>) -> Result<(), Refusal> {
             let each =
                 list(body, "points")?.into_iter().map(|point| object(Some(point), "a point"));
             let each = each.map(|point| {
-                point.map(|it| (it.get("id").unwrap_or(it), given(it, "payload"), it.get("vector")))
+                point.map(|it| (it.get("id").unwrap_or(it), given(it, "payload"), vector(it)))
             });
             each.collect::<Result<_, _>>()?
         }
@@ -334,7 +364,11 @@ fn upsert(plan: &mut Plan, body: Value<'_>) -> Result<(), Refusal> {
         }
         _ => return Err(malformed("give either `points` or `batch`")),
     };
+    let mut ids = HashSet::new();
     for (given, payload, vector) in points {
+        if when == When::Absent && !ids.insert(id(given)?) {
+            return Err(refuse("an id that is given twice with `insert_only`"));
+        }
         let pieces = Vec::from_iter(payload.map(|payload| ("", payload)));
         plan.write(Select::Key(id(given)?), &pieces, when.clone(), false)?;
         plan.text(texts(vector));

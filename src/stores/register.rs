@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 
 use super::{Collection, Print};
-use crate::call::{Code, Name, Provenance, Refusal, Resource, vocabulary};
+use crate::call::{Code, Label, Name, Provenance, Refusal, Resource, vocabulary};
 use crate::clock::Time;
 use crate::config::{self, Namespace};
 use crate::keys::Keys;
@@ -53,6 +53,9 @@ pub struct Known {
     pub newest: u64,
     /// The newest first.
     pub states: Vec<State>,
+    /// Of the states that there was no room for.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    labels: BTreeSet<Label>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -87,8 +90,8 @@ pub struct Draft {
     pub hash: String,
     pub known: Known,
     pub undo: Option<Undo>,
-    /// The item was there before, as far as the gateway knows.
-    pub existed: bool,
+    /// Its content before, as far as the gateway knows.
+    pub before: Option<Print>,
 }
 
 impl Known {
@@ -104,19 +107,23 @@ impl Known {
         if let Some(state) = current.find(|state| state.print.as_ref().is_some_and(&matches)) {
             return State { print: None, ..state.clone() };
         }
-        // A change behind our back takes neither a label nor an owner away.
-        let earlier =
-            || self.possible().filter(|state| state.print.is_some()).map(|state| &state.provenance);
-        let labels = earlier()
-            .flat_map(|it| &it.labels)
-            .cloned()
-            .chain([Provenance::UNVERIFIED.into()])
-            .collect();
-        let owner = earlier().next().and_then(|it| it.owner.clone());
+        // A change behind our back takes neither a label, an owner nor an age away. A write whose
+        // outcome is not known may have left any content.
+        let is_settled = self.possible().nth(1).is_none();
+        let earlier = || {
+            self.possible()
+                .filter(|it| it.print.is_some() || !is_settled)
+                .map(|state| &state.provenance)
+        };
+        let labels = earlier().flat_map(|it| &it.labels).chain(&self.labels).cloned();
+        let labels = labels.chain([Provenance::UNVERIFIED.into()]).collect();
+        let (owner, written_at) =
+            earlier().next().map(|it| (it.owner.clone(), it.written_at)).unwrap_or_default();
         let provenance = Provenance {
             writer: Provenance::NOBODY.into(),
             labels,
             owner,
+            written_at,
             ..Provenance::default()
         };
         State { provenance: provenance.into(), ..State::default() }
@@ -130,7 +137,16 @@ impl Known {
             0,
             State { number: self.newest, provenance: provenance.into(), print, retired: None },
         );
-        self.states.truncate(MAX_STATES);
+        let dropped = self
+            .states
+            .drain(MAX_STATES.min(self.states.len())..)
+            .filter(|it| it.retired.is_none());
+        self.labels.extend(dropped.flat_map(|state| state.provenance.labels.clone()));
+    }
+
+    /// Puts first the state that the store has just been seen to be in, so that it is kept.
+    pub fn prefer(&mut self, number: u64) {
+        self.states.sort_by_key(|state| state.number != number);
     }
 
     fn reference(&self, hash: &str, number: u64) -> Reference {
@@ -144,6 +160,7 @@ impl Known {
         let changes = held
             .map(|state| Change::delete(Waiting::key(&self.reference(hash, state.number))))
             .collect();
+        self.labels.clear();
         let now = Time::now();
         self.states
             .iter_mut()
@@ -227,6 +244,7 @@ impl Register {
             {
                 let waiting =
                     Waiting::new(known.reference(hash, state.number), false, &state.provenance);
+                let waiting = Waiting { collection: Some(known.resource.clone()), ..waiting };
                 changes.push(waiting.change(settings.retains_until(&state.provenance))?);
             }
         }
@@ -287,8 +305,11 @@ impl Register {
         let state = state
             .ok_or_else(|| Refusal::new(Code::NotFound, "the store no longer has that version"))?;
         change(Arc::make_mut(&mut state.provenance));
-        let (number, is_held) =
-            (state.number, settings.is_some_and(|it| it.quarantines(&state.provenance)));
+        let (number, is_held) = (
+            state.number,
+            state.provenance.discarded.is_none()
+                && settings.is_some_and(|it| it.quarantines(&state.provenance)),
+        );
         let mut changes = vec![Change::put(item_key(&reference.hash), &known, None)?];
         changes.extend(
             (!is_held)

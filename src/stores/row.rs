@@ -43,7 +43,9 @@ impl Row<'_> {
         let seen = self.fields().map(|fields| Print::of(&fields, hash, keys));
         let pieces: Vec<_> = self.pieces.iter().map(|(name, _)| *name).collect();
         move |print| {
-            seen.as_ref().is_some_and(|seen| print.agrees(seen, pieces.iter().copied(), is_partial))
+            seen.as_ref().is_some_and(|seen| {
+                print.agrees(seen, |piece| !is_partial && pieces.contains(&piece))
+            })
         }
     }
 

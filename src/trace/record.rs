@@ -102,7 +102,7 @@ pub struct DecisionRecord {
 }
 
 /// A counter that a call is charged to.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Charge {
     /// The limit's.
     pub id: Name,

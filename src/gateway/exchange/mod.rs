@@ -341,6 +341,7 @@ impl Exchange {
 
     /// Notes why the call ends here, and gives the refusal as the agent should get it.
     pub fn fail(&mut self, mut refusal: Refusal) -> Refusal {
+        self.owed = None;
         let by_rule = matches!(
             refusal.code,
             Code::Forbidden

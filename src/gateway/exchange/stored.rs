@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Exchange;
-use crate::call::{Action, Decision, Item, Kind, Label, Mode, Part, Provenance, Refusal, Resource};
+use crate::call::{
+    Action, Author, Decision, Item, Kind, Label, Mode, Part, Provenance, Refusal, Resource,
+};
 use crate::clock::Time;
 use crate::dlp::Spelling;
 use crate::gateway::{Arrival, prepare};
@@ -91,16 +93,8 @@ impl Exchange {
         marked.and(recorded).and(kept)
     }
 
-    pub fn may_replace(&self, old: &Arc<Provenance>) -> Result<(), Refusal> {
-        let Self { subject, request, policies, .. } = self;
-        prepare::may_replace(
-            subject,
-            request.author,
-            &subject.resource,
-            old,
-            policies,
-            request.time,
-        )
+    pub fn may_replace(&self, new: (&Item, Author), old: &Arc<Provenance>) -> Result<(), Refusal> {
+        prepare::may_replace(&self.subject, &self.request, &self.policies, new, old).map(drop)
     }
 
     /// Records a denial that only the store's content could show. In shadow mode the call goes on.

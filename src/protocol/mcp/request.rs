@@ -207,6 +207,12 @@ impl<'a> Passage<'a> {
 
     fn read_stored(&mut self, message: &Message, method: &str) -> Result<Vec<Item>, Refusal> {
         self.addressee.wants_tool_result = method == "tools/call";
+        if message.id().is_none() {
+            return Err(Refusal::new(
+                Code::Malformed,
+                "a call to a memory server needs an `id`, or its outcome could not be known",
+            ));
+        }
         let planned = Planned::new(&self.server.name, memory::plan(message, method)?);
         let mut items = planned.items(message.raw(), &mut self.subject, &self.front.gateway)?;
         let rest = Cutter::whole(message, Fields::None, &["name", "arguments", "uri"])?;

@@ -76,7 +76,10 @@ pub(super) async fn embed(
                 .map(|it| it.root.as_str().unwrap_or(it.root.raw().into()).into_owned()),
         );
     }
-    let body = json!({ "model": embeddings.model, "input": texts, "encoding_format": "float" });
+    let mut body = json!({ "model": embeddings.model, "input": texts, "encoding_format": "float" });
+    body.as_object_mut()
+        .filter(|_| embeddings.shorten)
+        .map(|it| it.insert("dimensions".into(), json!(dimensions)));
     let (status, reply) =
         call(front, embeddings, body.to_string(), exchange).await.map_err(|refusal| {
             let reason = format!("the call for its embedding failed: {refusal}");

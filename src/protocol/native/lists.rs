@@ -8,6 +8,7 @@ use super::read::Reading;
 use super::reply::{self, Page, Shown};
 use super::{Job, Native, Parsed, at, on};
 use crate::call::{Action, Name, Refusal};
+use crate::config::Tier;
 use crate::gateway::Exchange;
 use crate::memory::{Absence, Address, MAX_KEY, Sight, Wanted, owner_of};
 use crate::protocol::Front;
@@ -50,7 +51,7 @@ impl Native<'_> {
         let listing = Listing {
             namespace: name.clone(),
             owner: owner_of(namespace, &self.inbound.caller, &gateway.keys)?,
-            prefix: prefix.trim_start_matches('/').to_owned(),
+            prefix: prefix.split_inclusive('/').filter(|step| *step != "/").collect(),
             after: after.to_owned(),
             limit: query.limit(namespace)?,
         };
@@ -90,15 +91,20 @@ impl Listing {
         let Self { namespace, owner, prefix, mut after, limit } = self;
         let (memory, mut page, mut kept) = (&front.gateway.memory, Page::new(front), Vec::new());
         let (mut examined, at_once) = (0, (limit + 1).clamp(32, 1000));
+        let is_log = matches!(memory.namespace(&namespace)?.1.tier, Tier::Log { .. });
         let goes_on = 'pages: loop {
             let listed = memory
                 .listed((&namespace, owner.as_deref()), (&prefix, &after), at_once, sight.now)
                 .await?;
             let (cursors, wanted): (Vec<_>, Vec<_>) = listed.into_iter().unzip();
             let (mut fetch, is_last) =
-                (memory.fetch(wanted, sight).await?, cursors.len() < at_once);
-            for cursor in cursors {
-                let found = fetch.only().await?.ok().filter(|it| it.key.starts_with(&prefix));
+                (memory.fetch(wanted.clone(), sight).await?, cursors.len() < at_once);
+            for (cursor, wanted) in cursors.into_iter().zip(wanted) {
+                let found = match fetch.only().await? {
+                    Err(_) if is_log => memory.last_entry(wanted, sight).await?,
+                    found => found.ok(),
+                };
+                let found = found.filter(|it| it.key.starts_with(&prefix));
                 if let Some(version) = found.filter(|it| it.provenance.owner == owner) {
                     if kept.len() == limit || !page.makes_room(&version)? {
                         break 'pages true;

@@ -289,8 +289,7 @@ impl Target for Native<'_> {
         match &mut self.job {
             Job::Write(writing) => writing.prepare(self.front, preparation).await,
             Job::Read(reading) => reading.prepare(self.front, preparation).await,
-            Job::Session(chore) => chore.prepare(preparation),
-            Job::None => Ok(()),
+            Job::Session(_) | Job::None => Ok(()),
         }
     }
 

@@ -7,12 +7,13 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::blob;
-use crate::call::{Code, Provenance, Refusal};
+use crate::call::{Provenance, Refusal};
 use crate::clock::Time;
+use crate::config::Http;
 use crate::gateway::Exchange;
 use crate::memory::{Absence, Blob, End, Reference, Version};
 use crate::protocol::Front;
-use crate::protocol::body::Lease;
+use crate::protocol::body::{Lease, Stop};
 use crate::protocol::problem::problem;
 use crate::upstream::{Body, full};
 
@@ -24,7 +25,8 @@ pub(super) enum Answer {
 #[derive(Serialize)]
 pub(super) struct Shown<'a> {
     version: u64,
-    key: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<&'a str>,
     #[serde(rename = "ref")]
     reference: Reference,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -46,7 +48,7 @@ pub(super) struct Page {
     pub items: Vec<Vec<u8>>,
     lease: Lease,
     bytes: usize,
-    most: usize,
+    limits: Http,
 }
 
 impl<'a> Shown<'a> {
@@ -54,7 +56,7 @@ impl<'a> Shown<'a> {
     pub fn about(version: &'a Version) -> Self {
         Self {
             version: version.number,
-            key: &version.key,
+            key: Some(&version.key),
             reference: version.reference(),
             score: None,
             stale: version.is_stale,
@@ -97,25 +99,17 @@ pub(super) fn sift(version: Version, exchange: &mut Exchange) -> Option<Version>
 
 impl Page {
     pub fn new(front: &Front) -> Self {
-        Self {
-            items: Vec::new(),
-            lease: front.budget.lease(),
-            bytes: 0,
-            most: front.config.http.max_body,
-        }
+        Self { items: Vec::new(), lease: front.budget.lease(), bytes: 0, limits: front.config.http }
     }
 
     /// Takes room for a version, unless the page is full. The first always fits.
     pub fn makes_room(&mut self, version: &Version) -> Result<bool, Refusal> {
         let bytes = self.bytes + version.key.len() + version.value.len();
-        if self.bytes > 0 && bytes > self.most {
+        if self.bytes > 0 && bytes > self.limits.max_body {
             return Ok(false);
         }
         self.bytes = bytes;
-        let busy = || {
-            Refusal::new(Code::Overloaded, "the gateway holds as many bytes as it may; try again")
-        };
-        self.lease.resize(bytes).then_some(true).ok_or_else(busy)
+        self.lease.resize(bytes).then_some(true).ok_or_else(|| Stop::NoRoom.refusal(&self.limits))
     }
 
     /// An object with the items as `name`, and with the members of `more`.

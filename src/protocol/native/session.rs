@@ -8,10 +8,11 @@ use serde_json::json;
 use super::input::{Fields, malformed};
 use super::{Job, Native, Parsed, on, reply};
 use crate::call::{Action, Code, Item, Label, Name, Refusal, Tool};
-use crate::gateway::{Exchange, Preparation};
+use crate::gateway::Exchange;
 use crate::json::Type;
 use crate::memory::Checkpoint;
 use crate::protocol::Front;
+use crate::protocol::body::Stop;
 use crate::trace::Receipt;
 use crate::upstream::Body;
 
@@ -52,7 +53,7 @@ impl Native<'_> {
                     .scratch_of(&gateway.keys.session(&caller.agent, caller.session.as_deref()));
                 let mut used: Vec<_> = all
                     .iter()
-                    .filter(|(_, is_used)| *is_used)
+                    .filter(|(_, bytes)| *bytes > 0)
                     .map(|(name, _)| name.clone())
                     .collect();
                 // A session without items still has labels to hand on.
@@ -102,14 +103,6 @@ impl Native<'_> {
 }
 
 impl Chore {
-    pub fn prepare(&self, preparation: &mut Preparation<'_>) -> Result<(), Refusal> {
-        if let Self::Hydrate(parts) = self {
-            preparation.record.versions.read =
-                parts.iter().flat_map(Checkpoint::versions).collect();
-        }
-        Ok(())
-    }
-
     pub async fn apply(
         self,
         front: &Front,
@@ -122,6 +115,20 @@ impl Chore {
             exchange.request().user.clone(),
         );
         let mut labels = caller.labels.clone();
+        let (mut lease, bytes) = (
+            front.budget.lease(),
+            match &self {
+                Self::Checkpoint(_) => {
+                    memory.scratch_of(&session).iter().map(|(_, bytes)| bytes).sum()
+                }
+                Self::Hydrate(parts) => parts.iter().map(|part| part.bytes).sum(),
+                _ => 0,
+            },
+        );
+        // One by itself always fits, however large the config lets scratch memory be.
+        if !lease.resize(usize::min(bytes, front.config.http.max_in_flight * 3 / 4)) {
+            return Err(Stop::NoRoom.refusal(&front.config.http));
+        }
         let items = match self {
             Self::Mark(more) => {
                 exchange.gain(more.iter().cloned());
@@ -143,12 +150,20 @@ impl Chore {
                 Some(memory.checkpoint(parts.collect(), true, receipt).await?)
             }
             Self::Hydrate(parts) => {
-                let inherited: BTreeSet<_> =
-                    parts.iter().flat_map(|part| &part.labels).cloned().collect();
-                exchange.gain(inherited.iter().cloned());
-                labels.extend(inherited);
+                let mut items = Vec::new();
+                for part in &parts {
+                    labels.extend(part.labels.iter().cloned());
+                    items.extend(memory.saved_items(part).await?);
+                }
+                for (version, _) in &items {
+                    labels.extend(version.provenance.labels.iter().cloned());
+                    exchange.give(version.recorded(), &version.provenance);
+                }
+                exchange.gain(labels.iter().cloned());
                 exchange.release().await?;
-                Some(parts.into_iter().map(|part| memory.hydrate(part, &session, receipt)).sum())
+                let count = items.len();
+                memory.hydrate(items, &session, user.as_deref(), receipt);
+                Some(count)
             }
         };
         let mut answer = json!({ "session": session, "labels": labels, "checkpoint": memory.checkpoint_id(&session) });

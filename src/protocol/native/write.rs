@@ -255,7 +255,7 @@ impl Writing {
         front: &Front,
         preparation: &mut Preparation<'_>,
     ) -> Result<(), Refusal> {
-        let (memory, mut operations) = (&front.gateway.memory, Vec::new());
+        let (memory, mut operations, mut authors) = (&front.gateway.memory, Vec::new(), Vec::new());
         for (number, (draft, item)) in (1..).zip(self.drafts.drain(..).zip(preparation.items)) {
             let Draft { place, verb, condition, ttl, stale_after, vector } = draft;
             let content = item.parts.first().map(|part| part.raw().clone()).unwrap_or_default();
@@ -277,7 +277,8 @@ impl Writing {
             preparation.record.memory_key.get_or_insert_with(|| address.hash.clone());
             preparation.record.versions.volatile =
                 matches!(memory.namespace(&address.namespace)?.1.tier, Tier::Scratch { .. });
-            let provenance = preparation.provenance(item);
+            let provenance = preparation.provenance(number - 1);
+            authors.push(provenance.author);
             operations.push(Operation {
                 address,
                 verb,
@@ -292,9 +293,10 @@ impl Writing {
         }
         let sight = Sight { mode: preparation.subject.mode, now: preparation.record.time };
         let batch = memory.stage(operations, sight).await?;
-        for Step { address, written, replaces, .. } in &batch.steps {
+        for ((step, item), author) in batch.steps.iter().zip(preparation.items).zip(authors) {
+            let Step { address, written, replaces, .. } = step;
             if let Some(old) = replaces {
-                preparation.may_replace(&Resource::Memory(address.namespace.clone()), old)?;
+                preparation.may_replace(item, author, old)?;
             }
             let named =
                 |version: u64| Version { memory_key: address.hash.clone(), version, record: None };
@@ -322,6 +324,10 @@ impl Writing {
         fn result(step: &Step, hides: bool) -> Option<Shown<'_>> {
             let mut shown = Shown::about(step.written.as_ref().or(step.same.as_ref())?);
             shown.quarantined = step.quarantined && hides;
+            // Whoever revokes has given only a reference, and a key is its writer's text.
+            shown.key = shown
+                .key
+                .filter(|_| step.written.as_ref().is_none_or(|it| it.ended != Some(End::Revoked)));
             Some(shown)
         }
         let (false, [step]) = (self.is_transaction, &*steps) else {

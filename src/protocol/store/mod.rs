@@ -3,7 +3,10 @@
 mod adopt;
 mod http;
 mod line;
+mod outcome;
 mod read;
+mod survey;
+mod touched;
 mod write;
 
 use std::ops::Range;
@@ -11,11 +14,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-pub use adopt::{Adoption, adopt};
+pub use adopt::Adoption;
 pub(super) use http::Remote;
 pub(super) use line::{Line, MAX_REPLY, Setback, whole};
+pub(super) use outcome::Answered;
 pub(super) use read::Reading;
-pub(super) use write::Answered;
+pub use survey::Survey;
 
 use crate::call::{
     self, Action, Code, Item, Mode, Name, Part, Provenance, Refusal, Resource, Subject, Tool,
@@ -31,14 +35,14 @@ pub(super) struct Planned {
     upstream: Name,
     pub plan: Plan,
     /// One for each of the plan's entries, once the call is admitted.
-    provenances: Vec<Provenance>,
+    written: Vec<(Item, Provenance)>,
 }
 
 type Edit = (Range<usize>, Bytes);
 
 impl Planned {
     pub fn new(upstream: &Name, plan: Plan) -> Self {
-        Self { upstream: upstream.clone(), plan, provenances: Vec::new() }
+        Self { upstream: upstream.clone(), plan, written: Vec::new() }
     }
 
     /// Names the call's action and resource, and gives an item for each entry. `body` is what the
@@ -74,14 +78,6 @@ impl Planned {
         } else {
             on(action)
         };
-        let size: usize =
-            entries.iter().flat_map(|entry| &entry.pieces).map(|(_, span)| span.len()).sum();
-        if size > body.len() + (16 << 20) {
-            return Err(Refusal::new(
-                Code::TooLarge,
-                "the items repeat over 16 MiB of the request",
-            ));
-        }
         let items = entries.iter().map(|entry| {
             let key = entry.edit.as_ref().and_then(|edit| edit.select.key());
             let is_other = entry.action != *action;
@@ -134,8 +130,9 @@ impl Planned {
             return Ok(());
         };
         if self.plan.edits().next().is_some() {
-            self.provenances =
-                preparation.items.iter().map(|item| preparation.provenance(item)).collect();
+            let items = preparation.items.iter().enumerate();
+            self.written =
+                items.map(|(index, item)| (item.clone(), preparation.provenance(index))).collect();
         }
         let store = store_of(&gateway.config, &self.upstream)?;
         let is_owned = |settings: &Namespace| settings.owner != Owner::Shared;
@@ -145,6 +142,17 @@ impl Planned {
         {
             let reason = "this would tell of other owners' items, so it is refused where a collection has an `owner`";
             preparation.object(Refusal::new(Code::NotOwner, reason))?;
+        }
+        let is_closed = |resource: &Resource| {
+            !gateway
+                .could_pass(&Subject { resource: resource.clone(), ..preparation.subject.clone() })
+        };
+        if self.plan.is_summary
+            && spans_all
+            && gateway.policies.load().collections(&self.upstream).any(is_closed)
+        {
+            let reason = "this would tell of a collection that the agent may not read; name one in the prefix";
+            preparation.object(Refusal::new(Code::NotPermitted, reason))?;
         }
         let owner = owner_of(settings, &preparation.subject.caller, &gateway.keys).map(drop);
         owner.or_else(|refusal| {

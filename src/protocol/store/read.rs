@@ -7,6 +7,7 @@ use bytes::Bytes;
 use super::line::MAX_DEPTH;
 use super::{adapter_of, edits, part, tidy};
 use crate::call::{Action, Code, Item, Mode, Name, Part, Refusal, Resource, splice};
+use crate::clock::Time;
 use crate::gateway::{Exchange, Gateway};
 use crate::json::Rules;
 use crate::memory::owner_of;
@@ -39,24 +40,13 @@ impl Reading {
         })?;
         let own =
             register.resource(&self.upstream, self.collection.name.as_deref(), exchange.policies());
-        if let Some(most) = gateway
-            .config
-            .namespace(&own)
-            .map(|it| it.max_results)
-            .filter(|most| rows.len() > *most)
-        {
-            let reason = format!(
-                "it has {} items, over the collection's `max_results` of {most}; ask for fewer",
-                rows.len()
-            );
-            exchange.object(Refusal::new(Code::TooManyResults, reason))?;
-        }
         let hashes: Vec<_> = rows
             .iter()
             .map(|row| register.hash(&self.upstream, &self.collection, &row.key))
             .collect();
         let known = register.known(hashes.iter().map(String::as_str)).await?;
         let (mut changes, mut withheld, mut others) = (Vec::new(), Vec::new(), HashMap::new());
+        let mut counts = HashMap::new();
         for ((row, hash), known) in rows.iter().zip(hashes).zip(known) {
             let (resource, is_readable) = match row
                 .collection
@@ -70,6 +60,19 @@ impl Reading {
                     (resource.clone(), exchange.would_allow(Action::Read, &resource))
                 })),
             };
+            let count = counts.entry(resource.clone()).or_insert(0);
+            *count += 1;
+            if let Some(most) = gateway
+                .config
+                .namespace(&resource)
+                .map(|it| it.max_results)
+                .filter(|most| *count == most + 1)
+            {
+                let reason = format!(
+                    "it has more items than its collection's `max_results` of {most}; ask for fewer"
+                );
+                exchange.object(Refusal::new(Code::TooManyResults, reason))?;
+            }
             let state = known.resolve(
                 row.matcher(&hash, self.is_partial, &gateway.keys),
                 exchange.request().time,
@@ -121,8 +124,8 @@ fn is_there(state: &State, resource: &Resource, gateway: &Gateway, exchange: &Ex
         return false;
     };
     let owner = owner_of(settings, &exchange.subject().caller, &gateway.keys);
-    // Nobody knows when an unverified item was written.
-    let has_expired = state.number > 0
+    // Nobody knows when an item was written that the gateway never saw.
+    let has_expired = provenance.written_at != Time::default()
         && settings.retains_until(provenance).is_some_and(|time| time <= exchange.request().time);
     owner.is_ok_and(|owner| owner.is_none() || owner == provenance.owner)
         && !has_expired

@@ -1,73 +1,31 @@
-//! Around a write to a store: what it will change is registered before, and confirmed after.
+//! Before a write to a store: what it will change is checked and registered.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use serde_json::Value as Json;
 
+use super::outcome::Pending;
+use super::touched::{Seen, Touched};
 use super::{Line, Planned, Setback, store_of};
-use crate::call::{Author, Code, Executed, Provenance, Refusal};
-use crate::clock::Time;
+use crate::call::{Code, Provenance, Refusal};
 use crate::config::{Namespace, Owner};
 use crate::gateway::{Exchange, Gateway};
 use crate::memory::owner_of;
-use crate::stores::{
-    Adapter, Collection, Draft, Edit, Fields, Gate, Known, Plan, Print, Row, Select, Undo, Wanted,
-    When, adapter,
-};
-use crate::trace::{Version, Versions};
+use crate::stores::{Adapter, Collection, Edit, Fields, Plan, Row, Select, Wanted, When, adapter};
 
 /// Of the items that one call has to read first.
 const MAX_EARLIER: usize = 64 << 20;
 
-/// A write that has been registered. It has its items to itself until its outcome is stored.
-pub struct Pending {
-    drafts: Vec<Draft>,
-    adapter: &'static dyn Adapter,
-    collection: Collection,
-    is_loose: bool,
-    gate: Gate,
-}
-
-/// How the store answered a write.
-pub enum Answered<'a> {
-    Done,
-    /// It found fault with the request. Some of a batch may be applied even so.
-    Rejected,
-    Broke(u16),
-    Not(&'a Refusal),
-}
-
-/// An item that a write names, as the edits so far leave it.
-#[derive(Default)]
-struct Touched {
-    hash: String,
-    known: Known,
-    /// `None` if it is not there, as far as the gateway knows.
-    content: Option<Content>,
-    /// What the store had, if it was read.
-    seen: Option<Seen>,
-    was: Option<Arc<Provenance>>,
-    /// The last edit's.
-    written: Option<Provenance>,
-}
-
-struct Content {
-    print: Print,
-    /// `None` if only their hashes are known.
-    fields: Option<Fields>,
-    provenance: Arc<Provenance>,
-}
-
-struct Seen {
-    fields: Fields,
-    value: String,
-    vector: Option<String>,
-    depends_on: Vec<String>,
-    is_match: bool,
-}
-
 type Items = BTreeMap<String, Touched>;
+
+/// The keys that the store's content has added to a write.
+#[derive(Default)]
+struct Reach {
+    /// Those that its filter matches.
+    matches: Vec<String>,
+    /// For each item that it deletes, those that go with it.
+    dependents: BTreeMap<String, Vec<String>>,
+}
 
 impl Planned {
     /// `None` if the request changes no item.
@@ -86,7 +44,9 @@ impl Planned {
         };
         let (adapter, hash) =
             (adapter(store.kind), |key: &str| register.hash(&self.upstream, &collection, key));
-        let named = plan.edits().filter_map(|edit| edit.select.key());
+        let named = plan
+            .edits()
+            .flat_map(|edit| edit.depends_on.iter().map(String::as_str).chain(edit.select.key()));
         let mut items: Items = named
             .map(|key| (key.into(), Touched { hash: hash(key), ..Touched::default() }))
             .collect();
@@ -96,14 +56,20 @@ impl Planned {
             .enter(&self.upstream, (!is_open).then(|| items.values().map(|it| &*it.hash).collect()))
             .await;
         recall(&mut items, gateway).await?;
+        let (keeps_undo, mut reach) = (store.undo.is_some(), Reach::default());
         let reads = is_open
-            || store.undo.is_some()
+            || keeps_undo
             || settings.owner != Owner::Shared
             || is_in_doubt(plan, &items, settings);
         if reads {
-            let place = (adapter, &collection);
-            Box::pin(self.read_first(line, place, &mut items, store.undo.is_some(), exchange))
-                .await?;
+            reach = Box::pin(self.read_first(
+                line,
+                (adapter, &collection),
+                &mut items,
+                keeps_undo,
+                exchange,
+            ))
+            .await?;
             items
                 .iter_mut()
                 .filter(|(_, it)| it.hash.is_empty())
@@ -111,42 +77,72 @@ impl Planned {
             recall(&mut items, gateway).await?;
         }
         items.values_mut().for_each(|item| item.start(reads, gateway));
-
-        let owner =
-            owner_of(settings, &exchange.subject().caller, &gateway.keys).unwrap_or_default();
-        let existed: BTreeSet<_> = items
-            .iter()
-            .filter(|(_, it)| it.content.is_some())
-            .map(|(key, _)| key.clone())
-            .collect();
-        let mut objection = None;
-        for (entry, provenance) in plan.entries.iter().zip(&self.provenances) {
-            let Some(edit) = &entry.edit else { continue };
-            let provenance = Provenance {
-                record: exchange.receipt().id().into(),
-                owner: owner.clone(),
-                ..provenance.clone()
-            };
-            for item in selected(&edit.select, &mut items) {
-                let applies = match &edit.when {
-                    When::Always => edit.fields.is_some() || item.content.is_some() || !reads,
-                    When::Absent => item.content.is_none(),
-                    When::Present => item.content.is_some(),
-                    When::Without(other) => item.content.is_none() && !existed.contains(other),
-                };
-                let allowed = item.allows(edit, applies, &provenance, settings, exchange);
-                let applied =
-                    if applies { item.apply(edit, &provenance, settings, gateway) } else { Ok(()) };
-                objection = objection.or(allowed.and(applied).err());
-            }
-        }
-        objection.map_or(Ok(()), |refusal| exchange.object(refusal))?;
+        let edited = self.edit(&mut items, reads.then_some(&reach), settings, gateway, exchange)?;
+        edited.or_else(|refusal| exchange.object(refusal))?;
         let drafts = items
             .into_iter()
-            .filter_map(|(key, item)| item.draft(key, &collection, store.undo.is_some(), exchange));
+            .filter_map(|(key, item)| item.draft(key, &collection, keeps_undo, exchange));
         let mut drafts: Vec<_> = drafts.collect();
         register.announce(&mut drafts, settings, store.undo, exchange.receipt()).await?;
-        Ok(Some(Pending { drafts, adapter, collection, is_loose: plan.is_loose, gate }))
+        let Plan { is_loose, is_stepwise, .. } = *plan;
+        Ok(Some(Pending { drafts, adapter, collection, is_loose, is_stepwise, gate }))
+    }
+
+    /// Makes all of the edits, as shadow mode needs, and gives the first objection to one. There
+    /// is a `reach` if the store has been read.
+    fn edit(
+        &self,
+        items: &mut Items,
+        reach: Option<&Reach>,
+        settings: &Namespace,
+        gateway: &Gateway,
+        exchange: &Exchange,
+    ) -> Result<Result<(), Refusal>, Refusal> {
+        let owner =
+            owner_of(settings, &exchange.subject().caller, &gateway.keys).unwrap_or_default();
+        let mut allowed = Ok(());
+        for (entry, (judged, new)) in self.plan.entries.iter().zip(&self.written) {
+            let Some(edit) = &entry.edit else { continue };
+            let new = Provenance {
+                record: exchange.receipt().id().into(),
+                owner: owner.clone(),
+                ..new.clone()
+            };
+            let others = match &edit.select {
+                Select::Key(_) => None,
+                Select::Family(key) => reach.and_then(|reach| reach.dependents.get(key)),
+                Select::Filter(_) => reach.map(|reach| &reach.matches),
+            };
+            if let Some(matches) = others {
+                Plan::check_repeats(matches.len(), edit.fields.as_ref().map_or(0, Fields::bytes))?;
+            }
+            let existed = |key: &String| items.get(key).is_some_and(|item| item.was.is_some());
+            let is_passed_over = matches!(&edit.when, When::Without(other) if existed(other));
+            for parent in edit.depends_on.iter().filter_map(|key| items.get(key)) {
+                allowed = allowed.and(parent.check_owner(&new, settings));
+            }
+            for key in edit
+                .select
+                .key()
+                .into_iter()
+                .chain(others.into_iter().flatten().map(String::as_str))
+            {
+                let Some(item) = items.get_mut(key) else { continue };
+                let applies = match &edit.when {
+                    When::Always => {
+                        edit.fields.is_some() || item.content.is_some() || reach.is_none()
+                    }
+                    When::Absent | When::Without(_) => item.content.is_none() && !is_passed_over,
+                    When::Present => item.content.is_some(),
+                };
+                allowed = allowed.and(item.check_owner(&new, settings));
+                if applies {
+                    allowed = allowed.and(item.allows(edit, (judged, &new), settings, exchange));
+                    allowed = allowed.and(item.apply(edit, &new, settings, gateway));
+                }
+            }
+        }
+        Ok(allowed)
     }
 
     /// Reads the items that are named, and adds those that a filter or a cascade takes in.
@@ -157,7 +153,8 @@ impl Planned {
         items: &mut Items,
         vectors: bool,
         exchange: &mut Exchange,
-    ) -> Result<(), Setback> {
+    ) -> Result<Reach, Setback> {
+        let mut reach = Reach::default();
         let (named, receipt, mut bytes): (Vec<_>, _, _) =
             (items.keys().cloned().collect(), exchange.shared_receipt(), 0);
         let is_family = |edit: &&Edit| matches!(edit.select, Select::Family(_));
@@ -165,21 +162,18 @@ impl Planned {
             self.plan.edits().filter(is_family).filter_map(|it| it.select.key()).collect();
         let mut keep = |rows: &[Row<'_>], is_match: bool| {
             for row in rows {
-                if !(is_match
-                    || items.contains_key(&row.key)
-                    || row.depends_on.iter().any(|key| families.contains(&**key)))
-                {
+                let heads: Vec<_> =
+                    row.depends_on.iter().filter(|key| families.contains(&***key)).collect();
+                if !is_match && heads.is_empty() && !items.contains_key(&row.key) {
                     continue;
                 }
+                reach.matches.extend(is_match.then(|| row.key.clone()));
+                heads.into_iter().for_each(|head| {
+                    reach.dependents.entry(head.clone()).or_default().push(row.key.clone())
+                });
                 let (value, vector) = (row.json(), row.vector.map(|it| it.raw().to_owned()));
                 bytes += value.len() + vector.as_ref().map_or(0, String::len);
-                let seen = Seen {
-                    fields: row.fields().unwrap_or_default(),
-                    value,
-                    vector,
-                    depends_on: row.depends_on.clone(),
-                    is_match,
-                };
+                let seen = Seen { fields: row.fields().unwrap_or_default(), value, vector };
                 items.entry(row.key.clone()).or_default().seen.get_or_insert(seen);
                 if bytes > MAX_EARLIER || items.len() > Plan::MAX_ITEMS {
                     let reason = format!(
@@ -204,7 +198,7 @@ impl Planned {
                     .await?;
             }
         }
-        Ok(())
+        Ok(reach)
     }
 }
 
@@ -222,6 +216,7 @@ fn is_in_doubt(plan: &Plan, items: &Items, settings: &Namespace) -> bool {
         let state = item.known.possible().next().filter(|state| state.print.is_some());
         let limits_whole = settings.has_schema() || settings.max_size < usize::MAX;
         item.known.possible().nth(1).is_some()
+            || (plan.is_stepwise && state.is_none())
             || (edit.merges && limits_whole)
             || (edit.fields.is_none() && settings.quarantine.is_some())
             || state.is_some_and(|state| {
@@ -229,248 +224,4 @@ fn is_in_doubt(plan: &Plan, items: &Items, settings: &Namespace) -> bool {
             })
             || (state.is_none() && edit.when == When::Present)
     })
-}
-
-fn selected<'a>(select: &'a Select, items: &'a mut Items) -> Vec<&'a mut Touched> {
-    match select {
-        Select::Key(key) => Vec::from_iter(items.get_mut(key)),
-        Select::Filter(_) => {
-            items.values_mut().filter(|it| it.seen.as_ref().is_some_and(|it| it.is_match)).collect()
-        }
-        Select::Family(head) => {
-            let depends = |item: &Touched| {
-                item.seen.as_ref().is_some_and(|seen| seen.depends_on.contains(head))
-            };
-            items
-                .iter_mut()
-                .filter(|(key, item)| *key == head || depends(item))
-                .map(|(_, item)| item)
-                .collect()
-        }
-    }
-}
-
-impl Touched {
-    /// `was_read` says that the store has been asked for it.
-    fn start(&mut self, was_read: bool, gateway: &Gateway) {
-        self.content = match (&self.seen, was_read) {
-            (Some(Seen { fields, .. }), _) => {
-                let print = Print::of(fields, &self.hash, &gateway.keys);
-                let provenance =
-                    self.known.resolve(|known| *known == print, Time::now()).provenance;
-                Some(Content { print, fields: Some(fields.clone()), provenance })
-            }
-            (None, true) => None,
-            (None, false) => self.known.possible().next().and_then(|state| {
-                Some(Content {
-                    print: state.print.clone()?,
-                    fields: None,
-                    provenance: state.provenance.clone(),
-                })
-            }),
-        };
-        self.was = self.content.as_ref().map(|content| content.provenance.clone());
-    }
-
-    fn allows(
-        &self,
-        edit: &Edit,
-        applies: bool,
-        new: &Provenance,
-        settings: &Namespace,
-        exchange: &Exchange,
-    ) -> Result<(), Refusal> {
-        let Some(old) = &self.was else { return Ok(()) };
-        if settings.owner != Owner::Shared && old.owner != new.owner {
-            Err(Refusal::new(
-                Code::NotOwner,
-                "it would change an item that is another owner's, or nobody's",
-            ))
-        } else if applies && edit.fields.is_none() && settings.quarantines(new) {
-            Err(Refusal::new(
-                Code::Protected,
-                "this session's writes are quarantined here, and a delete could not be held back",
-            ))
-        } else if applies {
-            exchange.may_replace(old)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// The error is that of a value that its collection does not take. The edit is made even so,
-    /// for shadow mode.
-    fn apply(
-        &mut self,
-        edit: &Edit,
-        new: &Provenance,
-        settings: &Namespace,
-        gateway: &Gateway,
-    ) -> Result<(), Refusal> {
-        let (old, mut provenance) = (self.content.take(), new.clone());
-        let Some(given) = &edit.fields else {
-            self.written = Some(provenance);
-            return Ok(());
-        };
-        let (mut print, mut fields) = match old.as_ref().filter(|_| edit.merges) {
-            Some(old) => (old.print.clone(), old.fields.clone()),
-            None => (Print::default(), Some(Fields::default())),
-        };
-        let keeps_some =
-            print.merge(given, &self.hash, &gateway.keys) || edit.when == When::Present;
-        match &mut fields {
-            Some(fields) if edit.merges => fields.merge(given),
-            fields => *fields = Some(given.clone()).filter(|_| !edit.merges),
-        }
-        // What is left of the earlier value keeps its labels, and is not raised to another author.
-        if let Some(Content { provenance: old, .. }) = old.filter(|_| keeps_some) {
-            provenance.labels.extend(old.labels.iter().cloned());
-            provenance.author =
-                if old.author.is_model() { Author::Model } else { provenance.author };
-        }
-        let limited =
-            fields.as_ref().filter(|_| settings.has_schema() || settings.max_size < usize::MAX);
-        let checked = limited.map_or(Ok(()), |fields| settings.check(&fields.to_json()));
-        self.content = Some(Content { print, fields, provenance: provenance.clone().into() });
-        self.written = Some(provenance);
-        checked
-    }
-
-    fn draft(
-        self,
-        key: String,
-        collection: &Collection,
-        keeps_undo: bool,
-        exchange: &Exchange,
-    ) -> Option<Draft> {
-        let Self { hash, mut known, content, seen, was, written } = self;
-        known.propose(&exchange.subject().resource, written?, content.map(|content| content.print));
-        let (value, vector) = seen.map(|seen| (seen.value, seen.vector)).unzip();
-        let undo = known.states.first().filter(|_| keeps_undo).map(|state| Undo {
-            number: state.number,
-            provenance: state.provenance.clone(),
-            deletes: state.print.is_none(),
-            collection: collection.clone(),
-            key: key.clone(),
-            value: value.clone(),
-            vector: vector.flatten(),
-            earlier: was.clone(),
-        });
-        Some(Draft { key, hash, known, undo, existed: was.is_some() })
-    }
-}
-
-impl Pending {
-    /// Finds out what was applied, and has the outcome say so. The error is for the client, in
-    /// place of the store's own answer.
-    pub async fn conclude(
-        self,
-        answered: Answered<'_>,
-        line: &Line<'_>,
-        gateway: &Arc<Gateway>,
-        exchange: &mut Exchange,
-    ) -> Result<(), Refusal> {
-        let results = match &answered {
-            Answered::Done if !self.is_loose => vec![Some(true); self.drafts.len()],
-            Answered::Not(refusal) if refusal.executed == Executed::No => {
-                vec![Some(false); self.drafts.len()]
-            }
-            _ => Box::pin(self.read_back(&answered, line, gateway, exchange)).await,
-        };
-        let (mut versions, mut settled, total) = (Versions::default(), Vec::new(), results.len());
-        for (draft, result) in self.drafts.into_iter().zip(results) {
-            let version = Version {
-                memory_key: draft.hash.clone(),
-                version: draft.known.newest,
-                record: None,
-            };
-            match result {
-                Some(true) => versions.written.push(version),
-                Some(false) => {}
-                None => versions.unknown.push(version),
-            }
-            settled.extend(result.map(|applied| (draft, applied)));
-        }
-        let (applied, unknown) = (versions.written.len(), versions.unknown.len());
-        exchange.applied(versions);
-        let (gateway, resource, receipt, gate) = (
-            gateway.clone(),
-            exchange.subject().resource.clone(),
-            exchange.shared_receipt(),
-            self.gate,
-        );
-        // If this is lost, both states stay possible, and the next write reads the item first.
-        let settling = tokio::spawn(async move {
-            let settings = gateway.config.namespace(&resource)?;
-            let _gate = gate;
-            gateway.register.settle(settled, settings, &receipt).await.ok()
-        });
-        if applied < total {
-            let _ = settling.await;
-        }
-        let (code, cause) = match answered {
-            Answered::Done => return Ok(()),
-            Answered::Rejected if applied + unknown == 0 => return Ok(()),
-            Answered::Not(refusal) if refusal.executed == Executed::No => {
-                return Err(refusal.clone());
-            }
-            Answered::Not(refusal) => (refusal.code, refusal.reason.clone()),
-            Answered::Rejected => (Code::UpstreamFailed, "the store rejected the rest".into()),
-            Answered::Broke(status) => {
-                (Code::UpstreamFailed, format!("the store answered {status}"))
-            }
-        };
-        let doubt =
-            if unknown > 0 { format!(", and {unknown} may have been") } else { String::new() };
-        let executed = if unknown > 0 {
-            Executed::Unknown
-        } else if applied > 0 {
-            Executed::Yes
-        } else {
-            Executed::No
-        };
-        Err(Refusal::new(code, format!("{applied} of {total} items were applied{doubt}: {cause}"))
-            .executed(executed))
-    }
-
-    /// Whether each draft was applied, where that can be told.
-    async fn read_back(
-        &self,
-        answered: &Answered<'_>,
-        line: &Line<'_>,
-        gateway: &Gateway,
-        exchange: &mut Exchange,
-    ) -> Vec<Option<bool>> {
-        let by_key: BTreeMap<_, _> = self.drafts.iter().map(|draft| (&*draft.key, draft)).collect();
-        let (keys, mut found, receipt): (Vec<_>, _, _) =
-            (by_key.keys().copied().collect(), BTreeMap::new(), exchange.shared_receipt());
-        let visit = &mut |rows: &[Row<'_>]| {
-            for (row, draft) in rows.iter().filter_map(|row| Some((row, by_key.get(&*row.key)?))) {
-                let print =
-                    Print::of(&row.fields().unwrap_or_default(), &draft.hash, &gateway.keys);
-                found.insert(&*draft.key, print);
-            }
-            Ok(())
-        };
-        let is_read = line
-            .keys((self.adapter, &self.collection), &keys, false, &receipt, visit)
-            .await
-            .is_ok();
-        let each = self.drafts.iter().map(|draft| {
-            let (now, mut states) =
-                (found.get(&*draft.key), draft.known.possible().map(|it| it.print.as_ref()));
-            // Content that was there before shows nothing.
-            let is_new = states.next() == Some(now)
-                && states.all(|old| old != now)
-                && (now.is_some() || draft.existed);
-            match answered {
-                _ if is_read && is_new => Some(true),
-                Answered::Rejected => Some(false),
-                // A store that has not answered may still be at work.
-                Answered::Not(_) => None,
-                _ => is_read.then_some(false),
-            }
-        });
-        each.collect()
-    }
 }

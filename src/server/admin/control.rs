@@ -112,10 +112,12 @@ pub(super) async fn reset(desk: Desk, Given(named): Given<Named>) -> Answer {
     let (session, comment) = (named.session(&desk)?, desk.comment(named.comment.as_deref())?);
     let object = json!({ "agent_id": named.agent.as_deref().map(str::trim), "session": session, "comment": comment });
     let receipt = desk.begin(Role::Admin, "session.reset", object).await?;
+    let mut was_marked = false;
     for session in named.sessions(&desk)? {
+        was_marked |= desk.node.gateway.sessions.marks(&session).await?.is_some();
         desk.node.gateway.sessions.reset(&session, &receipt).await?;
     }
-    answer(json!({ "session": session, "record": receipt.id() }))
+    answer(json!({ "session": session, "was_marked": was_marked, "record": receipt.id() }))
 }
 
 pub(super) async fn budget(desk: Desk) -> Answer {

@@ -7,11 +7,12 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::desk::{Answer, Asked, Desk, Failure, Given, answer};
-use crate::call::{Author, Caller, Provenance, Resource};
+use crate::call::{Author, Caller, Name, Provenance, Resource};
+use crate::clock::Time;
 use crate::config::{Namespace, Owner, Role, StoreKind, Tier};
 use crate::memory::{End, Reference, Waiting};
-use crate::protocol::store::{Adoption, adopt as adopt_store};
-use crate::state::Change;
+use crate::protocol::store::{Adoption, Survey};
+use crate::trace::Receipt;
 
 /// An item, by its reference or by its namespace and key.
 #[derive(Deserialize)]
@@ -24,6 +25,7 @@ pub(super) struct Named {
     session: Option<String>,
     #[serde(default)]
     value: bool,
+    database: Option<String>,
     label: Option<String>,
     comment: Option<String>,
 }
@@ -54,6 +56,8 @@ struct Shown {
     #[serde(rename = "ref")]
     reference: Reference,
     version: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    collection: Option<Name>,
     #[serde(flatten)]
     provenance: Provenance,
     quarantined: bool,
@@ -66,7 +70,9 @@ impl Named {
     fn reference(&self, desk: &Desk) -> Answer<Reference> {
         let (config, memory) = (&desk.node.config, &desk.node.gateway.memory);
         let Some(key) = &self.key else {
-            let reference: Reference = self.item.parse().map_err(Failure::bad)?;
+            let reference: Reference = self.item.parse().map_err(|cause| {
+                Failure::bad(format!("{cause}; or name a namespace, and a key with --key"))
+            })?;
             config.check_namespace(&reference.namespace)?;
             return Ok(reference);
         };
@@ -75,9 +81,24 @@ impl Named {
         let settings = config.memory.get(name).ok_or_else(|| {
             Failure::bad("a store's item is named by its reference, not by its key")
         })?;
-        if matches!(settings.owner, Owner::Agent | Owner::Session) && self.agent.is_none() {
-            return Err(Failure::bad("each item of this namespace has an owner; name its agent"));
-        }
+        let given = [&self.agent, &self.user, &self.session].map(Option::is_some);
+        let unfit = match (settings.owner, given) {
+            (Owner::Shared, [false, false, false]) | (Owner::Agent, [true, false, false]) => None,
+            (Owner::User, [false, true, false]) | (Owner::Session, [true, false, _]) => None,
+            (Owner::Shared, _) => {
+                Some("this namespace is shared, so its items have no owner to name")
+            }
+            (Owner::Agent, _) => {
+                Some("each item of this namespace is an agent's; name it with --agent alone")
+            }
+            (Owner::User, _) => {
+                Some("each item of this namespace is an end user's; name them with --user alone")
+            }
+            (Owner::Session, _) => Some(
+                "each item of this namespace is a session's; name it with --agent and --session",
+            ),
+        };
+        unfit.map_or(Ok(()), |why| Err(Failure::bad(why)))?;
         let caller =
             Caller { session: self.session.clone(), ..caller(desk, &self.agent, &self.user)? };
         let address = memory.address(name, key, &caller).map_err(|it| Failure::bad(it.reason))?;
@@ -107,22 +128,30 @@ pub(super) async fn quarantine(desk: Desk, Asked(Within { namespace }): Asked<Wi
 
 pub(super) async fn show(desk: Desk, Given(named): Given<Named>) -> Answer {
     let reference = named.reference(&desk)?;
-    if named.value {
-        desk.begin(Role::Approver, "memory.reveal", json!({ "item": reference })).await?;
-    }
-    let mut versions = versions(&desk, &reference).await?;
+    let receipt = match named.value {
+        true => {
+            Some(desk.begin(Role::Approver, "memory.reveal", json!({ "item": reference })).await?)
+        }
+        false => None,
+    };
+    let mut versions = versions(&desk, &reference, receipt.as_ref().map(|it| (it, &named))).await?;
     for shown in versions.iter_mut().filter(|_| !named.value) {
         (shown.content, shown.provenance.owner) = Default::default();
     }
     answer(versions)
 }
 
-/// The newest first. There is at least one.
-async fn versions(desk: &Desk, reference: &Reference) -> Answer<Vec<Shown>> {
+/// The newest first. There is at least one. With `revealing`, a store is asked for its value.
+async fn versions(
+    desk: &Desk,
+    reference: &Reference,
+    revealing: Option<(&Receipt, &Named)>,
+) -> Answer<Vec<Shown>> {
     let (gateway, config) = (&desk.node.gateway, &desk.node.config);
     let shown = |settings: Option<&Namespace>, version, provenance: &Provenance, ended| Shown {
         reference: Reference { version: Some(version), ..reference.clone() },
         version,
+        collection: None,
         quarantined: settings.is_some_and(|it| it.quarantines(provenance)),
         provenance: provenance.clone(),
         ended,
@@ -185,6 +214,24 @@ async fn versions(desk: &Desk, reference: &Reference) -> Answer<Vec<Shown>> {
             let content = all.remove(&state.number).map(|it| it.content).unwrap_or_default();
             all.insert(state.number, Shown { content, ..current });
         }
+        if let Some((receipt, named)) = revealing {
+            let survey = survey(desk, &reference.namespace, None, named.database.clone(), receipt);
+            if let Some((key, value, print)) =
+                Box::pin(survey.find(&reference.hash, &known.resource)).await?
+            {
+                let state = known.resolve(|known| known.is(&print), Time::now());
+                let own = all
+                    .entry(state.number)
+                    .or_insert_with(|| shown(settings, state.number, &state.provenance, None));
+                own.content.extend(
+                    [("key", json!(key).to_string()), ("value", value)].into_iter().filter_map(raw),
+                );
+            }
+            all.retain(|number, _| reference.version.is_none_or(|wanted| wanted == *number));
+        }
+        all.values_mut().for_each(|it| {
+            it.collection = Some(known.resource.clone()).filter(|name| !name.is_empty())
+        });
     }
     let absent = || {
         Failure::absent(
@@ -194,6 +241,23 @@ async fn versions(desk: &Desk, reference: &Reference) -> Answer<Vec<Shown>> {
     Some(all.into_values().rev().collect::<Vec<_>>())
         .filter(|all| !all.is_empty())
         .ok_or_else(absent)
+}
+
+fn survey<'a>(
+    desk: &'a Desk,
+    upstream: &str,
+    collection: Option<String>,
+    database: Option<String>,
+    receipt: &'a Receipt,
+) -> Survey<'a> {
+    Survey {
+        upstream: upstream.into(),
+        collection,
+        database,
+        gateway: &desk.node.gateway,
+        state: &desk.node.store,
+        receipt,
+    }
 }
 
 pub(super) async fn confirm(desk: Desk, Given(named): Given<Named>) -> Answer {
@@ -214,8 +278,8 @@ async fn review(desk: &Desk, named: &Named, action: &'static str) -> Answer {
     let (role, reference) =
         (if clears { Role::Admin } else { Role::Approver }, named.reference(desk)?);
     desk.require(role, action, &json!({ "item": reference })).await?;
-    let Shown { reference, provenance, quarantined, .. } =
-        versions(desk, &reference).await?.swap_remove(0);
+    let Shown { reference, provenance, quarantined, ended, .. } =
+        versions(desk, &reference, None).await?.swap_remove(0);
     let label = named
         .label
         .as_deref()
@@ -230,19 +294,22 @@ async fn review(desk: &Desk, named: &Named, action: &'static str) -> Answer {
     let receipt = desk
         .begin(role, action, json!({ "item": reference, "label": label, "comment": comment }))
         .await?;
+    let record = Some(receipt.id().to_owned());
     let change = |provenance: &mut Provenance| match label {
         Some(label) => drop(provenance.labels.remove(label)),
-        None => provenance.confirmed = Some(receipt.id().to_owned()),
+        None if action == "memory.discard" => provenance.discarded = record,
+        None => (provenance.confirmed, provenance.discarded) = (record, None),
     };
     let (gateway, config) = (&desk.node.gateway, &desk.node.config);
-    match (action, config.memory.contains_key(&reference.namespace)) {
-        ("memory.discard", _) => {
-            desk.node.store.write(Change::delete(Waiting::key(&reference)), &receipt).await?
+    let superseded = match config.memory.contains_key(&reference.namespace) {
+        true => gateway.memory.amend(&reference, change, &receipt).await?,
+        false => {
+            gateway.register.amend(&reference, config, change, &receipt).await.map(|()| false)?
         }
-        (_, true) => gateway.memory.amend(&reference, change, &receipt).await?,
-        (_, false) => gateway.register.amend(&reference, config, change, &receipt).await?,
-    }
-    answer(json!({ "ref": reference, "record": receipt.id() }))
+    };
+    answer(
+        json!({ "ref": reference, "superseded": superseded, "ended": ended, "record": receipt.id() }),
+    )
 }
 
 pub(super) async fn adopt(desk: Desk, Given(given): Given<Adopt>) -> Answer {
@@ -253,17 +320,21 @@ pub(super) async fn adopt(desk: Desk, Given(given): Given<Adopt>) -> Answer {
     if given.database.is_some() && store.kind != StoreKind::Chroma {
         return Err(Failure::bad("only Chroma has databases"));
     }
+    let owns =
+        |owner| store.collections.values().chain([&store.others]).any(|it| it.owner == owner);
+    if (given.agent.is_some() && !owns(Owner::Agent))
+        || (given.user.is_some() && !owns(Owner::User))
+    {
+        return Err(Failure::bad("no collection of this store has that sort of `owner`"));
+    }
     let owner = (given.agent.is_some() || given.user.is_some())
         .then(|| caller(&desk, &given.agent, &given.user));
     let adoption = Adoption {
-        upstream: name.into(),
-        collection: given.collection.map(|name| name.trim().to_owned()),
-        database: given.database,
         author: given.author.unwrap_or_default(),
         owner: owner.transpose()?,
         apply: given.apply,
     };
-    let collection = adoption.collection.as_deref();
+    let collection = given.collection.as_deref().map(str::trim);
     let object = json!({
         "upstream": name,
         "collection": collection.map(|it| node.gateway.register.resource(name, Some(it), &node.gateway.policies.load()).uid()),
@@ -274,5 +345,6 @@ pub(super) async fn adopt(desk: Desk, Given(given): Given<Adopt>) -> Answer {
         "comment": desk.comment(given.comment.as_deref())?,
     });
     let receipt = desk.begin(Role::Admin, "memory.adopt", object).await?;
-    answer(Box::pin(adopt_store(&adoption, &node.gateway, &node.store, &receipt)).await?)
+    let survey = survey(&desk, name, collection.map(str::to_owned), given.database, &receipt);
+    answer(Box::pin(survey.adopt(adoption)).await?)
 }
