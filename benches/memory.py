@@ -28,6 +28,7 @@ from proxy import PROJECT, TOKEN, free_port, resident_mb, serving
 
 PEERS = PROJECT / "target/tools/peers/stores"
 CHROMA = "chromadb==1.5.9"
+COLLECTIONS = "/api/v2/tenants/default_tenant/databases/default_database/collections"
 DIMENSIONS = 384
 
 CONFIG = """
@@ -117,7 +118,7 @@ def writes(bench: Bench) -> list[Figures]:
 
 
 def chroma(bench: Bench) -> list[Figures]:
-    """Chroma's own client, one call at a time, on two collections that get the same calls."""
+    """Two collections get the same calls: from Chroma's client one at a time, then from wrk."""
     chromadb, store, port = importlib.import_module("chromadb"), free_port(), free_port()
     config = CONFIG.format(port=port)
     config += f'upstreams.vectors = {{ kind = "chroma", url = "http://127.0.0.1:{store}" }}'
@@ -147,6 +148,14 @@ def chroma(bench: Bench) -> list[Figures]:
                 }
                 figures[f"{name}, direct, calls/s"] = rate["direct"]
                 figures[f"{name}, ratio through Aegis"] = rate["through"] / rate["direct"]
+            for name, (route, body) in chroma_load(turn).items():
+                script, rate = proxy.LOAD.format(token=TOKEN, body=json.dumps(body)), {}
+                for way in in_turn(collections, turn):
+                    base = urls[way].replace(f"billing:{TOKEN}@", "")
+                    url = f"{base}{COLLECTIONS}/{collections[way].id}/{route}"
+                    rate[way] = bench.rate(url, script, bench.seconds)
+                figures[f"{name}, direct, calls/s"] = rate["direct"]
+                figures[f"{name}, ratio through Aegis"] = rate["through"] / rate["direct"]
             rounds.append(figures)
         for way, collection in collections.items():
             if len(collection.query(query_embeddings=embeddings(1, 0))["ids"][0]) != 10:
@@ -173,6 +182,15 @@ def chroma_calls(times: int, turn: int) -> dict[str, tuple[str, list[dict[str, A
         "upsert of 100": ("upsert", [upsert(times + n * 100, 100) for n in range(batches)]),
         "get of 10": ("get", [{"ids": ids[n : n + 10]} for n in range(times)] * 2),
         "query for 10": ("query", [{"query_embeddings": vectors[[n]]} for n in range(times)] * 2),
+    }
+
+
+def chroma_load(turn: int) -> dict[str, tuple[str, dict[str, Any]]]:
+    """For each measure on 64 connections, its route and its body."""
+    nearest = {"query_embeddings": embeddings(1, turn).tolist(), "n_results": 10}
+    return {
+        "64 x get": ("get", {"ids": [f"{turn}-{n}" for n in range(10)]}),
+        "64 x query": ("query", nearest),
     }
 
 

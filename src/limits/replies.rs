@@ -1,6 +1,7 @@
 //! The reply to a call that runs once, kept for its repeats under `reply/RECORD`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,8 @@ use crate::state::{Change, Error, Store};
 use crate::trace::Receipt;
 
 const LARGEST: usize = 256 << 10;
+/// A reply outlasts its claim, since a repeat that came just in time reads it a moment later.
+const GRACE: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub struct Replies(pub Arc<dyn Store>);
@@ -60,7 +63,9 @@ impl Replies {
         expires: Time,
         receipt: &Receipt,
     ) -> Result<(), Error> {
-        self.0.write(Change::put(key(receipt.id()), reply, Some(expires))?, receipt).await
+        self.0
+            .write(Change::put(key(receipt.id()), reply, Some(expires.after(GRACE)))?, receipt)
+            .await
     }
 
     pub async fn of(&self, record: &str) -> Result<Option<KeptReply>, Error> {

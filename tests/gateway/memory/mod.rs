@@ -1,5 +1,6 @@
 //! The native memory API, and promise 6: the gateway assigns provenance.
 
+mod authors;
 mod blob;
 mod durability;
 mod facts;

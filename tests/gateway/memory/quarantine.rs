@@ -141,3 +141,37 @@ fn an_admin_clears_a_label_from_an_item_and_not_from_its_readers() {
         [json!([]), json!(["untrusted"])]
     );
 }
+
+#[test]
+fn quarantined_entries_push_no_other_out_of_a_log() {
+    let gateway = start("memory.events.quarantine = true\nmemory.events.max_entries = 2", &[]);
+    let (clean, tainted) = (billing(&gateway, "a"), billing(&gateway, "b").tainted());
+    clean.append("events/k", 1).expect(200);
+    (0..4).for_each(|_| drop(tainted.append("events/k", "spam").expect(200)));
+    clean.append("events/k", 2).expect(200);
+    assert_eq!(column(&clean.read("memory/events/k"), "value"), json!([1, 2]));
+    (3..=4).for_each(|number| drop(clean.append("events/k", number).expect(200)));
+    assert_eq!(column(&clean.read("memory/events/k"), "value"), json!([3, 4]));
+    assert!(gateway.listing("memory quarantine").is_empty());
+}
+
+#[test]
+fn a_transaction_is_never_quarantined_in_part() {
+    let gateway = start(QUARANTINE, &[]);
+    let writer = billing(&gateway, "a").tainted();
+    let append = op("append", "events/k", json!({"value": 1}));
+    writer.transact([put_op("profile/k", 1), append]).refused(403, "as a whole");
+    assert_eq!(column(&writer.read("memory/events/k"), "value"), json!([]));
+}
+
+#[test]
+fn what_is_discarded_stays_unreadable_without_its_label() {
+    let gateway = start(QUARANTINE, &[]);
+    let reference = field(billing(&gateway, "a").tainted().put("profile/k", 1), "ref");
+    gateway.output(&format!("memory discard {reference}"));
+    gateway.output(&format!("memory clear-label {reference} untrusted"));
+    billing(&gateway, "b").get("profile/k").coded(404, "quarantined");
+    assert!(gateway.listing("memory quarantine").is_empty());
+    gateway.output(&format!("memory confirm {reference}"));
+    assert_eq!(billing(&gateway, "b").value("profile/k"), 1);
+}

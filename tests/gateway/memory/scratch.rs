@@ -154,3 +154,18 @@ fn a_handle_outlives_the_item_that_it_was_made_for() {
     let opened = billing(&gateway, "a").send("POST /v1/reveal", json!([handle]));
     assert_eq!(opened.json(), json!(["ana@example.com"]));
 }
+
+#[test]
+fn items_that_have_not_changed_are_not_stored_again() {
+    let mut gateway = start("", &[]);
+    billing(&gateway, "a").put("pad/k", "x".repeat(500_000)).expect(200);
+    let checkpoint =
+        || field(billing(&gateway, "a").call("POST /v1/session/checkpoint"), "checkpoint");
+    let id = [(); 6].map(|()| checkpoint())[0].clone();
+    billing(&gateway, "b").send("POST /v1/session/hydrate", json!({"checkpoint": id})).expect(200);
+    billing(&gateway, "b").get("pad/k").expect(200);
+    gateway.stop();
+    let files =
+        files_below(&gateway.path("data/journal")).into_iter().map(|it| std::fs::read(it).unwrap());
+    assert!(files.flatten().filter(u8::is_ascii_alphanumeric).count() < 1_000_000);
+}

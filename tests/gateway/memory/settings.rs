@@ -122,3 +122,16 @@ fn a_mistake_in_the_config_is_named() {
     let warned = prepare("memory.a.quarantine = [\"untrustde\"]", &[]).cli("policy check");
     assert_has(warned.stderr, "did you mean `untrusted`");
 }
+
+#[test]
+fn a_write_cannot_outlast_its_namespaces_staleness_or_expire_out_of_its_state() {
+    let settings = r#"memory.profile.stale_after = "1ms"
+memory.orders.states = { start = ["draft"], next = { draft = ["paid"] } }"#;
+    let gateway = start(settings, &[]);
+    let agent = billing(&gateway, "a");
+    agent.write("profile/k", json!({"value": 1, "stale_after": "365d"})).expect(200);
+    eventually("it is stale", || (agent.read("memory/profile/k")["stale"] == true).then_some(()));
+    agent
+        .write("orders/k", json!({"value": {"state": "draft"}, "ttl": "1s"}))
+        .refused(400, "no `ttl`");
+}

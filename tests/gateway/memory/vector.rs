@@ -139,11 +139,11 @@ fn nothing_is_embedded_for_a_denied_call_and_nothing_stored_without_an_embedding
 }
 
 #[test]
-fn the_embeddings_path_is_a_setting() {
-    let settings =
-        r#"memory.notes.embeddings = { upstream = "web", model = "small", path = "/v2/embed" }"#;
+fn the_embeddings_path_and_size_are_settings() {
+    let settings = r#"memory.notes.embeddings = { upstream = "web", model = "small", path = "/v2/embed", shorten = true }"#;
     let gateway = start(settings, &[]);
     gateway.tool.answers(200, JSON, r#"{"data": [{"index": 0, "embedding": [1, 0, 0]}]}"#);
     billing(&gateway, "a").put("notes/k", "a cat").expect(200);
     assert_eq!(gateway.tool.last().line, "POST /v2/embed");
+    assert_has(String::from_utf8_lossy(&gateway.tool.last().body), r#""dimensions":3"#);
 }

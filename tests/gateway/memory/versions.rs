@@ -175,3 +175,11 @@ fn a_reference_to_an_expired_version_says_so() {
     let gone = || Some(agent.call(&line)).filter(|reply| reply.status != 200);
     eventually("it has expired", gone).coded(404, "expired");
 }
+
+#[test]
+fn revoking_does_not_give_the_key() {
+    let gateway = start("", &[]);
+    let reference = field(billing(&gateway, "a").tainted().put("profile/wire-money", 1), "ref");
+    let revoked = other(&gateway, "a").call(&format!("DELETE /v1/refs/{reference}")).expect(200);
+    assert!(!revoked.text().contains("wire-money"));
+}
