@@ -1,7 +1,7 @@
 //! The MCP memory server. Each entity, observation and relation is an item, so that one poisoned
 //! observation does not mark the rest of its entity.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value as Json, json};
 
@@ -61,7 +61,7 @@ impl Adapter for Graph {
                 * given.members().map(|(_, list)| list.elements().count()).sum::<usize>()
         };
         Plan::check_repeats(4, list(request.object()?, name)?.into_iter().map(repeated).sum())?;
-        let mut created = BTreeSet::new();
+        let mut created = BTreeMap::new();
         for given in list(request.object()?, name)?.into_iter().filter(|_| !name.is_empty()) {
             let items = match request.method {
                 "create_entities" => entity(given).map(|it| vec![it]).and_then(|mut items| {
@@ -75,8 +75,10 @@ impl Adapter for Graph {
             };
             // The server passes over an entity that it has, with all of its observations.
             let parent = items.first().filter(|_| name == "entities").map(|(key, _)| key.clone());
-            if parent.clone().is_some_and(|key| !created.insert(key)) {
-                return Err(malformed("two entities have the same name"));
+            let sort = given.get("entityType").and_then(Value::as_str);
+            if parent.clone().is_some_and(|key| *created.entry(key).or_insert(sort.clone()) != sort)
+            {
+                return Err(malformed("two entities have the same name and different types"));
             }
             let ends = ["entityName", "from", "to"].iter().filter(|_| name != "entities");
             let depends_on: Vec<_> =

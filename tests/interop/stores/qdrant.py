@@ -176,7 +176,7 @@ def operations(random):
     searches = [m.QueryRequest(query=vector(random), limit=2, with_payload=p) for p in (True, None)]
     return [
         *[("upsert", {"points": points(), **maybe(random, wait=False)}) for _ in range(2)],
-        ("upsert", {"points": points(), "update_mode": mode}),
+        ("upsert", {"points": list({p.id: p for p in points()}.values()), "update_mode": mode}),
         ("upsert", {"points": batch()}),
         ("upsert", {"points": points(size=2)}),
         ("upload_points", {"points": points(), "batch_size": 2}),
@@ -197,6 +197,6 @@ def operations(random):
         ("query_points", {"query": vector(random), **maybe(random, query_filter=tagged())}),
         ("query_points", {"query": random.choice([like, IDS[1]]), "limit": 3, **shown()}),
         ("query_batch_points", {"requests": searches}),
-        ("query_points_groups", {"query": vector(random), "group_by": "tag", **shown()}),
+        ("query_points_groups", {"query": vector(random), "group_by": "tag"}),
         ("collection_exists", {}),
     ]

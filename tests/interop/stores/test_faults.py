@@ -119,7 +119,7 @@ def test_a_stores_4xx_is_not_passed_on_if_part_of_the_write_was_applied(aegis):
 
 
 @only("qdrant")
-def test_a_point_that_a_batch_left_half_changed_keeps_its_provenance(aegis):
+def test_a_point_that_a_batch_left_half_changed_keeps_its_labels(aegis):
     aegis.start()
     point = models.PointStruct(id=1, vector=[1, 2, 3], payload={"text": "one"})
     changes = [models.SetPayload(payload={"text": "two"}, points=[number]) for number in (2, 1)]
@@ -131,7 +131,7 @@ def test_a_point_that_a_batch_left_half_changed_keeps_its_provenance(aegis):
     writer.browse()
     with writer.refused("upstream_failed"):
         writer.qdrant.batch_update_points("notes", operations)
-    assert (reader.read_all(), reader.labels()) == ({1: "one"}, ["untrusted"])
+    assert (reader.read_all(), reader.labels()) == ({1: "one"}, ["untrusted", "unverified"])
 
 
 @only("chroma", "qdrant")

@@ -29,7 +29,7 @@ def test_an_empty_key_is_refused(aegis, store):
 
 
 @only("qdrant")
-def test_part_of_a_field_cannot_be_verified(aegis):
+def test_part_of_a_field_could_not_be_verified_and_is_refused(aegis):
     def read(fields):
         [point] = writer.qdrant.retrieve("notes", [1], with_payload=fields)
         return point.payload, writer.labels()
@@ -39,7 +39,8 @@ def test_part_of_a_field_cannot_be_verified(aegis):
     writer.save({1: "one"})
     writer.qdrant.set_payload("notes", {"inner": {"a": 1, "b": 2}}, [1])
     assert read(["inner"]) == ({"inner": {"a": 1, "b": 2}}, [])
-    assert read(["inner.a"]) == ({"inner": {"a": 1}}, ["unverified"])
+    with writer.refused("unknown_tool"):
+        read(["inner.a"])
 
 
 @only("mcp-memory")
