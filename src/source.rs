@@ -12,6 +12,18 @@ use miette::{Diagnostic, GraphicalReportHandler, GraphicalTheme, LabeledSpan, Na
 #[derive(Clone, Debug)]
 pub struct Source(Arc<NamedSource<String>>);
 
+impl serde::Serialize for Source {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.0.name(), self.text()).serialize(serializer)
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Source {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        <(String, String)>::deserialize(from).map(|(name, text)| Self::new(name, text))
+    }
+}
+
 impl Source {
     pub fn new(name: impl AsRef<str>, text: String) -> Self {
         Self(Arc::new(NamedSource::new(name, text)))

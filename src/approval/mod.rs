@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-pub use preview::{excerpt, preview, visible};
+pub use preview::{escape, excerpt, preview, printable, visible};
 pub use request::{Approval, Status, Vote};
 
 use crate::call::{ApprovalId, Verdict};
@@ -147,6 +147,16 @@ impl Approvals {
 }
 
 impl Turn<'_> {
+    /// Leaves nothing of these approvals, so that none of them can be used.
+    pub async fn withdraw(&self, ids: &[ApprovalId], receipt: &Receipt) -> Result<(), Error> {
+        let Approvals { store, all, changes, .. } = self.approvals;
+        let keys = ids.iter().flat_map(|id| [format!("{PREFIX}{id}"), call_key(*id)]);
+        store.apply(keys.map(Change::delete).collect(), receipt).await?;
+        lock(all).retain(|id, _| !ids.contains(id));
+        changes.send_replace(());
+        Ok(())
+    }
+
     /// Stores a new approval with its call, or a changed one.
     pub async fn put(
         &self,

@@ -89,6 +89,19 @@ fn quote(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
+/// For the text of an HTML element, or a value in double quotes.
+pub fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;")
+}
+
+/// Without what could drive a terminal, or reorder the text around it.
+pub fn printable(text: &str) -> String {
+    text.replace(
+        |c: char| c.is_control() || matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}'),
+        " ",
+    )
+}
+
 /// The same JSON on one line. In its strings, an escape stands for each character that cannot be
 /// seen or that reorders text, and for each that starts markup, a mention or a template.
 pub fn visible(json: &str) -> String {

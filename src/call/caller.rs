@@ -35,7 +35,7 @@ pub struct Caller {
     pub facts: BTreeMap<Name, Item>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spent {
     pub calls: u64,
     pub cost: Cost,

@@ -16,6 +16,7 @@ mod verdict;
 pub mod vocabulary;
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -176,6 +177,14 @@ impl Resource {
         }
     }
 
+    /// Reads what `uid` gives.
+    pub fn of_uid(uid: &str) -> Option<Self> {
+        match uid.strip_suffix('"')?.split_once("::\"")? {
+            ("Memory", name) => Some(Self::Memory(name.into())),
+            (_, name) => Some(Self::Upstream(name.into())),
+        }
+    }
+
     /// As a policy writes it: `Upstream::"pay"`.
     pub fn uid(&self) -> String {
         [self.entity_type(), "::\"", self.name(), "\""].concat()
@@ -231,6 +240,8 @@ pub struct Item {
     pub provenance: Option<Arc<Provenance>>,
     /// Set when this item rides in a call to another action, as an answer to a question does.
     pub judged_as: Option<(Action, Tool)>,
+    /// For a call that is replayed, the results that its record has of checks.
+    pub checks: Option<Arc<BTreeMap<Name, Option<bool>>>>,
 }
 
 impl Item {
@@ -248,6 +259,7 @@ impl Item {
             unscanned: self.unscanned,
             provenance: self.provenance.clone(),
             judged_as: self.judged_as.clone(),
+            checks: None,
         }
     }
 

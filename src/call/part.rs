@@ -71,6 +71,12 @@ impl Part {
         Ok(Self { place: Place::Path, syntax: Syntax::Path(name.map(field).transpose()?), raw })
     }
 
+    /// The tree of a path, a query or a form that is itself no longer there.
+    pub fn untyped(place: Place, tree: String) -> Result<Self, Refusal> {
+        let tree = Document::parse(tree.into(), Rules::lenient(512))?;
+        Ok(Self { place, raw: Bytes::new(), syntax: Syntax::Path(Some((Name::default(), tree))) })
+    }
+
     /// Plain text. Bytes that are not UTF-8 are passed over, and the text around them is scanned.
     pub fn text(raw: Bytes) -> Self {
         Self { place: Place::Body, raw, syntax: Syntax::Text(Role::Value) }

@@ -28,6 +28,12 @@ pub struct Provenance {
     /// That of the record by which a person left it there for good.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub discarded: Option<String>,
+    /// That of the operator's record, if a rollback, a restore or a replay wrote it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restored: Option<String>,
+    /// Then, the `record` of the version that it is a copy of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copy_of: Option<String>,
 }
 
 impl Provenance {

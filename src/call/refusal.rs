@@ -180,6 +180,8 @@ pub enum Code {
     Invalidated,
     Revoked,
     Quarantined,
+    Contained,
+    Erased,
     Protected,
     NotOwner,
     MissingFact,

@@ -14,6 +14,7 @@ use serde_json::value::RawValue;
 use tokio::runtime::Runtime;
 
 use super::{ConfigFile, Failure, usage};
+pub(super) use crate::approval::printable;
 use crate::config::{Secret, Whereabouts};
 use crate::identity::is_loopback;
 use crate::keys::{DataFolder, Layout};
@@ -24,7 +25,9 @@ use crate::upstream::{self, Body, Client, boxed, full, tls::Roots};
 const TOKEN_VARIABLE: &str = "AEGIS_OPERATOR_TOKEN";
 /// For a gateway that is starting or stopping, or for another command.
 const PATIENCE: Duration = Duration::from_secs(10);
-const TIMEOUT: Duration = Duration::from_secs(120);
+/// Compacting, or reading a long trace, takes a while.
+const TIMEOUT: Duration = Duration::from_secs(1800);
+const SHOW_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reaching the gateway")]
@@ -177,6 +180,53 @@ impl Admin {
         Ok(whole.into())
     }
 
+    pub fn post(&self, path: &str, body: &impl serde::Serialize) -> Result<Bytes, Failure> {
+        self.call(Method::POST, path, &serde_json::json!(body))
+    }
+
+    /// Starts a job, shows its progress, and gives its result.
+    pub fn job(&self, path: &str, body: &impl serde::Serialize) -> Result<Bytes, Failure> {
+        let (mut rest, mut last, mut shown) = (Vec::new(), None, Instant::now());
+        let streamed = self.stream(Method::POST, path, &serde_json::json!(body), &mut |piece| {
+            rest.extend(piece);
+            while let Some(end) =
+                memchr::memchr(b'\n', piece).and_then(|_| memchr::memchr(b'\n', &rest))
+            {
+                let line = Row::of(rest.drain(..=end).as_slice())?;
+                if let (Ok(progress), true) =
+                    (Row::of(line.raw("progress").as_bytes()), shown.elapsed() > SHOW_EVERY)
+                {
+                    let [stage, done, total] =
+                        ["stage", "done", "total"].map(|name| progress.text(name));
+                    let _ = writeln!(
+                        std::io::stderr(),
+                        "{}",
+                        if stage == "items" {
+                            format!("{done} of {total} items")
+                        } else {
+                            format!("{stage} ...")
+                        }
+                    );
+                    shown = Instant::now();
+                }
+                last = Some(line);
+            }
+            Ok(())
+        });
+        match last.as_ref().map(|line| (line.raw("result"), Row::of(line.raw("error").as_bytes())))
+        {
+            Some((_, Ok(error))) if error.raw("status") == "400" => {
+                Err(usage(error.text("detail")))
+            }
+            Some((_, Ok(error))) => Err(Problem::error(error.text("detail")).into()),
+            Some((result, _)) if result != "null" => Ok(result.to_owned().into()),
+            None if let Err(failure) = streamed => Err(failure),
+            _ => Err(Problem::error("the gateway stopped before it had finished")
+                .help("what was being applied goes on at its next start")
+                .into()),
+        }
+    }
+
     /// Hands on the pieces of a reply that is a success.
     pub fn stream(
         &self,
@@ -259,6 +309,23 @@ impl Row {
         })
     }
 
+    /// A string exactly as it is.
+    pub fn string(&self, name: &str) -> String {
+        serde_json::from_str(self.raw(name)).unwrap_or_default()
+    }
+
+    /// A text, or a list of texts, as whole lines for a terminal.
+    pub fn lines(&self, name: &str) -> String {
+        let all = serde_json::from_str(self.raw(name))
+            .unwrap_or_else(|_| Vec::from_iter(self.string(name).lines().map(String::from)));
+        all.iter().map(|line: &String| printable(line) + "\n").collect()
+    }
+
+    /// Such as `1,200 items`.
+    pub fn counted(&self, name: &str, noun: &str) -> String {
+        crate::incident::counted(self.raw(name).parse().unwrap_or_default(), noun)
+    }
+
     pub fn raw(&self, name: &str) -> &str {
         self.0.get(name).map_or("null", |raw| raw.get())
     }
@@ -313,10 +380,6 @@ pub(super) fn query(fields: &Value) -> String {
         query.append_pair(name, &value.as_str().map_or_else(|| value.to_string(), str::to_owned));
     }
     query.finish()
-}
-
-pub(super) fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }
 
 fn unreadable(error: serde_json::Error) -> Failure {

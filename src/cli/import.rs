@@ -19,6 +19,11 @@ admin_listen = "127.0.0.1:0"
 
 [agents.desktop]
 token_file = "desktop.token"
+
+# For `aegis incident`: each call's sanitized arguments and its recipients are kept, encrypted.
+[incidents]
+capture = true
+capture_retention = "7d"
 "#;
 const POLICY: &str = r#"// Every pinned tool may be called. Add `forbid`s below; they apply within a second.
 // `aegis policy schema` lists the actions and their arguments.

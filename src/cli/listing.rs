@@ -117,7 +117,7 @@ impl Arguments {
 }
 
 /// A record on one line, for people.
-fn line(record: &Value) -> String {
+pub(super) fn line(record: &Value) -> String {
     let field = |pointer: &str| match record.pointer(pointer) {
         Some(Value::String(text)) => text.clone(),
         None | Some(Value::Null) => String::new(),
@@ -168,6 +168,9 @@ fn line(record: &Value) -> String {
                 "/item",
                 "/label",
                 "/upstream",
+                "/incident",
+                "/snapshot",
+                "/by",
                 "/comment",
             ];
             let refused =
@@ -182,6 +185,11 @@ fn line(record: &Value) -> String {
                 ),
             )
         }
+        "restore" => {
+            let versions = record.get("versions_written").and_then(Value::as_array);
+            let versions = super::count(versions.map_or(0, Vec::len), "version", "versions");
+            ("  restore".into(), format!("of {}: {versions}", field("/part_of")))
+        }
         "summary" => (
             field("/decision"),
             format!(
@@ -195,6 +203,10 @@ fn line(record: &Value) -> String {
             fields(&[
                 "/policy_version",
                 "/errors",
+                "/part_of",
+                "/before",
+                "/snapshot",
+                "/to",
                 "/log",
                 "/upstream",
                 "/tool",

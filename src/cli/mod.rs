@@ -4,15 +4,21 @@ mod admin;
 mod approvals;
 mod control;
 mod demo;
+mod erase;
 mod import;
+mod incident;
 mod init;
 mod listing;
 mod mcp;
 mod memory;
+mod plan;
 mod policy;
 mod pull;
+mod replay;
 mod scan;
 mod serve;
+mod snapshot;
+mod storage;
 mod token;
 mod trace;
 
@@ -41,7 +47,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Take a tour on a real gateway; it needs nothing else
-    Demo,
+    Demo(demo::Arguments),
     /// Write a starter folder that `aegis serve` runs as it stands
     Init(init::Arguments),
     /// Run the gateway
@@ -77,6 +83,23 @@ enum Command {
     /// Let gateways trust each other's call chains
     #[command(subcommand)]
     Chain(control::Chain),
+    /// Find the cause of a bad call, see what followed, and undo it
+    #[command(subcommand)]
+    Incident(incident::Command),
+    /// Take, compare and restore snapshots of a namespace
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
+    /// Take a value, an end user or an item out of everything, for good
+    Erase(erase::Arguments),
+    /// Write the whole node to one file, while it runs
+    Backup(storage::Backup),
+    /// Make the config's data folder from a backup
+    Restore(storage::Restore),
+    /// Apply every retention and compact the journal now; the gateway also does that by itself
+    Compact(storage::Compact),
+    /// Rotate the node's keys
+    #[command(subcommand)]
+    Keys(storage::Keys),
 }
 
 #[derive(Args)]
@@ -126,23 +149,7 @@ impl From<io::Error> for Failure {
 /// Runs the command in the process's arguments.
 pub fn run() -> ExitCode {
     let out = &mut io::BufWriter::new(io::stdout());
-    let result = match Cli::parse().command {
-        Command::Demo => demo::run(out),
-        Command::Init(arguments) => init::run(&arguments, out),
-        Command::Serve(arguments) => serve::run(&arguments),
-        Command::Mcp(arguments) => mcp::run(&arguments),
-        Command::Scan(arguments) => scan::run(&arguments, out),
-        Command::Policy(command) => policy::run(&command, out),
-        Command::Trace(command) => trace::run(&command, out),
-        Command::Approvals(command) => approvals::run(&command, out),
-        Command::Budget(listing) => control::budget(&listing, out),
-        Command::Suspend(arguments) => control::suspend(&arguments, out),
-        Command::Resume(switch) => control::resume(&switch, out),
-        Command::Token(command) => token::run(&command, out),
-        Command::Memory(command) => memory::run(&command, out),
-        Command::Session(command) => control::session(&command, out),
-        Command::Chain(command) => control::chain(&command, out),
-    };
+    let result = dispatch(Cli::parse().command, out);
     let flushed = out.flush().map_err(Failure::from);
     let (problems, code) = match result.and(flushed) {
         Ok(()) => return ExitCode::SUCCESS,
@@ -158,6 +165,33 @@ pub fn run() -> ExitCode {
     };
     report(&problems);
     ExitCode::from(code)
+}
+
+fn dispatch(command: Command, out: &mut dyn Write) -> Result<(), Failure> {
+    match command {
+        Command::Demo(arguments) => demo::run(&arguments, out),
+        Command::Init(arguments) => init::run(&arguments, out),
+        Command::Serve(arguments) => serve::run(&arguments),
+        Command::Mcp(arguments) => mcp::run(&arguments),
+        Command::Scan(arguments) => scan::run(&arguments, out),
+        Command::Policy(command) => policy::run(&command, out),
+        Command::Trace(command) => trace::run(&command, out),
+        Command::Approvals(command) => approvals::run(&command, out),
+        Command::Budget(listing) => control::budget(&listing, out),
+        Command::Suspend(arguments) => control::suspend(&arguments, out),
+        Command::Resume(switch) => control::resume(&switch, out),
+        Command::Token(command) => token::run(&command, out),
+        Command::Memory(command) => memory::run(&command, out),
+        Command::Session(command) => control::session(&command, out),
+        Command::Chain(command) => control::chain(&command, out),
+        Command::Incident(command) => incident::run(&command, out),
+        Command::Snapshot(command) => snapshot::run(&command, out),
+        Command::Erase(arguments) => erase::run(&arguments, out),
+        Command::Backup(arguments) => storage::backup(&arguments, out),
+        Command::Restore(arguments) => storage::restore(&arguments, out),
+        Command::Compact(arguments) => storage::compact(&arguments, out),
+        Command::Keys(command) => storage::keys(&command, out),
+    }
 }
 
 fn usage(message: impl ToString) -> Failure {

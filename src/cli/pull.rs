@@ -49,7 +49,7 @@ pub(super) fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<(), Fail
             r#"the config has no upstream with `kind = "mcp"`"#,
         )));
     }
-    let (mut lock, mut failures) = (Lock::read(&config)?, Vec::new());
+    let (mut lock, mut failures) = (Lock::read(&config.policies)?, Vec::new());
     for name in &names {
         match definitions(&config, name) {
             Ok(new) => {

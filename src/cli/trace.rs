@@ -6,15 +6,19 @@ use std::path::{Path, PathBuf};
 
 use super::admin::Reach;
 use super::{ConfigFile, Failure, count, listing, usage};
+use crate::call::percent_encode;
+use crate::incident::verify_report;
 use crate::keys::{Keys, Layout};
 use crate::source::{Problem, read_text};
-use crate::trace::{self, Checkpoint, Proof, Stored, Verifier};
+use crate::trace::{self, Checkpoint, Handover, Proof, Stored, Verifier, signers};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
     /// Print records, oldest first
     List(listing::Arguments),
-    /// Check every record and signature, an export, or a proof
+    /// Print the records of the calls that had a value
+    Find(super::erase::Find),
+    /// Check every record, an export, a proof or a report
     Verify(Verify),
     /// Print the public key that checks this trace, as a C2SP verifier key
     Key(Reach),
@@ -57,6 +61,9 @@ pub(super) struct Verify {
     /// A file that holds one line of `aegis trace list --json`
     #[arg(long, value_name = "FILE", requires = "proof", conflicts_with = "checkpoint")]
     record: Option<PathBuf>,
+    /// Check only this output of `aegis incident report`, in HTML or JSON
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["folder", "proof", "checkpoint"])]
+    report: Option<PathBuf>,
     #[command(flatten)]
     config: ConfigFile,
 }
@@ -81,10 +88,11 @@ pub(super) fn run(command: &Command, out: &mut dyn Write) -> Result<(), Failure>
             ..
         } => {
             let admin = reach.connect()?;
-            let key = String::from_utf8_lossy(&admin.get("/v1/trace/key")?).into_owned();
-            let seq = seq(record, key.split('+').next().unwrap_or_default())?;
-            out.write_all(&admin.get(&format!("/v1/trace/proof/{seq}"))?)?;
+            out.write_all(
+                &admin.get(&format!("/v1/trace/proof/{}", percent_encode(record.trim())))?,
+            )?;
         }
+        Command::Find(arguments) => super::erase::find(arguments, out)?,
         Command::Verify(arguments) => writeln!(out, "ok: {}", arguments.run()?)?,
         Command::Key(Reach { config, .. }) => writeln!(out, "{}", open_with_key(config)?.1)?,
         Command::Checkpoint(Reach { config, .. }) => {
@@ -96,13 +104,15 @@ pub(super) fn run(command: &Command, out: &mut dyn Write) -> Result<(), Failure>
         Command::Prove { record, checkpoint, reach: Reach { config, .. } } => {
             let (stored, verifier) = open_with_key(config)?;
             let proof = match checkpoint {
-                Some(file) => {
-                    Proof::consistency(&stored, &verifier, &saved_checkpoint(file, &verifier)?)?
-                }
+                Some(file) => Proof::consistency(
+                    &stored,
+                    &verifier,
+                    &saved_checkpoint(file, &verifier, stored.handovers())?,
+                )?,
                 None => Proof::inclusion(
                     &stored,
                     &verifier,
-                    seq(record.as_deref().unwrap_or_default(), &verifier.origin)?,
+                    stored.seq_of(record.as_deref().unwrap_or_default()).map_err(usage)?,
                 )?,
             };
             write!(out, "{proof}")?;
@@ -131,7 +141,7 @@ impl Verify {
             }
             Some(key) => key.parse().map_err(usage)?,
             None if self.config.config.is_file()
-                || (self.folder.is_none() && self.proof.is_none()) =>
+                || (self.folder.is_none() && self.proof.is_none() && self.report.is_none()) =>
             {
                 open_with_key(&self.config)?.1
             }
@@ -141,37 +151,66 @@ impl Verify {
                 ));
             }
         };
-        let earlier =
-            self.checkpoint.as_ref().map(|file| saved_checkpoint(file, &verifier)).transpose()?;
-        if let Some(file) = &self.proof {
-            return self.check_proof(file, &verifier, earlier.as_ref());
+        if let Some(file) =
+            self.report.as_ref().or(self.folder.as_ref().filter(|it| it.is_file() && is_report(it)))
+        {
+            let proved = verify_report(&read(file)?, &verifier).map_err(|why| {
+                Problem::error(format!("{} does not verify: {why}", file.display()))
+            })?;
+            return Ok(format!(
+                "this report is as the gateway wrote it, and proves {}",
+                count(proved, "record", "records")
+            ));
         }
-        let (checkpoint, torn) = match &self.folder {
+        let stored = match &self.folder {
+            // The keys that a proof is checked with are known only where the trace is.
+            _ if self.proof.is_some() => {
+                self.key.is_none().then(|| open(&self.config).map(|it| it.0)).transpose()?
+            }
             Some(folder) if !folder.is_dir() => {
                 return Err(usage(format!("{} is not a folder", folder.display())));
             }
             Some(folder)
                 if ["checkpoint", "tile"].iter().any(|name| folder.join(name).exists()) =>
             {
-                (trace::verify_export(folder, &verifier, earlier.as_ref())?, 0)
+                None
             }
-            folder => {
-                let stored = match folder {
-                    Some(data) if data.join("trace").is_dir() => {
-                        Stored::open(Layout(data.clone()).trace())?
-                    }
-                    Some(trace) => Stored::open(Layout::trace_at(trace.clone()))?,
-                    None => open(&self.config)?.0,
-                };
-                let walk = stored.verify(&verifier, earlier.as_ref())?;
-                (walk.checkpoint().clone(), walk.torn())
+            Some(data) if data.join("trace").is_dir() => {
+                Some(Stored::open(Layout(data.clone()).trace())?)
             }
+            Some(trace) => Some(Stored::open(Layout::trace_at(trace.clone()))?),
+            None => Some(open(&self.config)?.0),
+        };
+        let handovers = stored.as_ref().map_or(&[][..], Stored::handovers);
+        let earlier = self
+            .checkpoint
+            .as_ref()
+            .map(|file| saved_checkpoint(file, &verifier, handovers))
+            .transpose()?;
+        let (checkpoint, torn) = match (&self.proof, &stored) {
+            (Some(file), _) => {
+                return self.check_proof(file, &signers(handovers, &verifier)?, earlier.as_ref());
+            }
+            (None, Some(stored)) => stored
+                .verify(&verifier, earlier.as_ref())
+                .map(|walk| (walk.checkpoint().clone(), walk.torn()))?,
+            (None, None) => (
+                trace::verify_export(
+                    &self.folder.clone().unwrap_or_default(),
+                    &verifier,
+                    earlier.as_ref(),
+                )?,
+                0,
+            ),
         };
         let mut summary = format!(
             "{} of {}, whole and signed",
             count(checkpoint.size, "record", "records"),
-            verifier.origin
+            stored.as_ref().map_or(&*verifier.origin, Stored::origin)
         );
+        if let Some(first) = stored.as_ref().map(Stored::first).filter(|first| *first > 0) {
+            summary += &format!("; the first {first} have been pruned");
+        }
         if let Some(earlier) = earlier {
             summary += &format!("; the saved checkpoint covers the first {}", earlier.size);
         }
@@ -185,11 +224,16 @@ impl Verify {
     fn check_proof(
         &self,
         file: &Path,
-        verifier: &Verifier,
+        signers: &[Verifier],
         earlier: Option<&Checkpoint>,
     ) -> Result<String, Failure> {
-        let proof = Proof::parse(&read(file)?)
-            .ok_or_else(|| Problem::error(format!("{} is not a proof", file.display())))?;
+        let not_one = || Problem::error(format!("{} is not a proof", file.display()));
+        let proof = Proof::parse(&read(file)?).ok_or_else(not_one)?;
+        let verifier = signers
+            .iter()
+            .find(|it| proof.is_signed_by(it))
+            .or(signers.last())
+            .ok_or_else(not_one)?;
         match (&self.record, earlier) {
             (Some(record), _) => {
                 let seq = proof.check_record(verifier, read(record)?.trim().as_bytes())?;
@@ -215,24 +259,22 @@ fn open(config: &ConfigFile) -> Result<(Stored, Layout), Failure> {
 
 fn open_with_key(config: &ConfigFile) -> Result<(Stored, Verifier), Failure> {
     let (stored, layout) = open(config)?;
-    let verifier = Verifier::of(stored.origin(), &Keys::load(&layout.keys())?.signing);
+    let verifier = stored.signer(&Keys::load(&layout.keys())?).0;
     Ok((stored, verifier))
 }
 
-fn saved_checkpoint(file: &Path, verifier: &Verifier) -> Result<Checkpoint, Failure> {
-    let opened = verifier.open(&read(file)?);
+fn saved_checkpoint(
+    file: &Path,
+    verifier: &Verifier,
+    handovers: &[Handover],
+) -> Result<Checkpoint, Failure> {
+    let opened = Checkpoint::open(&read(file)?, &signers(handovers, verifier)?);
     Ok(opened.map_err(|error| Problem::error(format!("cannot use {}: {error}", file.display())))?)
 }
 
-/// Reads `SEQ`, or `ORIGIN:SEQ` of this log.
-fn seq(id: &str, origin: &str) -> Result<u64, Failure> {
-    let (given, seq) = id.trim().rsplit_once(':').unwrap_or((origin, id.trim()));
-    let seq = seq.parse().map_err(|_| usage("a record is named by SEQ or ORIGIN:SEQ"))?;
-    if given == origin {
-        Ok(seq)
-    } else {
-        Err(usage(format!("that record is of another log; this one is {origin}")))
-    }
+fn is_report(file: &Path) -> bool {
+    file.extension()
+        .is_some_and(|it| ["html", "json"].iter().any(|known| it.eq_ignore_ascii_case(known)))
 }
 
 fn read(file: &Path) -> Result<String, Failure> {

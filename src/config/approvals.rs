@@ -29,10 +29,15 @@ pub struct Approvals {
 }
 
 #[derive(Clone, Debug)]
-pub struct Slack {
+pub struct SlackApp {
     pub api_url: url::Url,
     pub channel: String,
     pub token: Secret,
+}
+
+#[derive(Clone, Debug)]
+pub struct Slack {
+    pub app: SlackApp,
     pub signing_secret: Secret,
     /// Operators, by their Slack user ids.
     pub approvers: BTreeMap<String, Name>,
@@ -83,7 +88,7 @@ struct TeamsFile {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct WebhookFile {
+pub(super) struct WebhookFile {
     url: WebUrl,
     ca_file: Option<Spanned<String>>,
     secret_file: Option<String>,
@@ -106,19 +111,6 @@ impl ApprovalsFile {
             }
             origin.required_secret("url", file.url_file, file.url_env, span)
         });
-        let webhook = self.webhook.map(|file| {
-            let (span, file) = (file.span(), file.into_inner());
-            Ok::<_, Problem>(Webhook {
-                secret: origin.required_secret(
-                    "secret",
-                    file.secret_file,
-                    file.secret_env,
-                    span,
-                )?,
-                ca_file: origin.ca_file(file.ca_file, &file.url.0)?,
-                url: file.url.0,
-            })
-        });
         Ok(Approvals {
             hold: self.hold.map_or(Duration::from_secs(20), |hold| hold.0),
             expire: self.expire.map_or(Duration::from_secs(3600), |period| period.0),
@@ -127,7 +119,33 @@ impl ApprovalsFile {
             public_url,
             slack: self.slack.map(|file| slack(file, operators, origin)).transpose()?,
             teams: teams.transpose()?,
-            webhook: webhook.transpose()?,
+            webhook: self.webhook.map(|file| WebhookFile::compile(file, origin)).transpose()?,
+        })
+    }
+}
+
+impl WebhookFile {
+    pub fn compile(file: Spanned<Self>, origin: &Origin<'_>) -> Result<Webhook, Problem> {
+        let (span, file) = (file.span(), file.into_inner());
+        Ok(Webhook {
+            secret: origin.required_secret("secret", file.secret_file, file.secret_env, span)?,
+            ca_file: origin.ca_file(file.ca_file, &file.url.0)?,
+            url: file.url.0,
+        })
+    }
+}
+
+impl SlackApp {
+    pub(super) fn new(
+        api_url: Option<WebUrl>,
+        channel: &str,
+        token: Secret,
+    ) -> Result<Self, Problem> {
+        let usual = || WebUrl::try_from("https://slack.com/api".to_owned()).map_err(Problem::error);
+        Ok(Self {
+            api_url: api_url.map_or_else(usual, Ok)?.0,
+            channel: channel.trim().to_owned(),
+            token,
         })
     }
 }
@@ -151,11 +169,12 @@ fn slack(
         }
     };
     let secret = |name, file, env| origin.required_secret(name, file, env, span.clone());
-    let usual = || WebUrl::try_from("https://slack.com/api".to_owned()).map_err(Problem::error);
     Ok(Slack {
-        api_url: file.api_url.map_or_else(usual, Ok)?.0,
-        channel: file.channel.trim().to_owned(),
-        token: secret("token", file.token_file, file.token_env)?,
+        app: SlackApp::new(
+            file.api_url,
+            &file.channel,
+            secret("token", file.token_file, file.token_env)?,
+        )?,
         signing_secret: secret(
             "signing_secret",
             file.signing_secret_file,

@@ -20,7 +20,7 @@ const VERSION: u32 = 1;
 /// An upstream's tools by name, each as `tools/list` gave it.
 pub type Definitions = BTreeMap<String, Value>;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Lock {
     version: u32,
@@ -34,8 +34,8 @@ impl Default for Lock {
 }
 
 impl Lock {
-    pub fn read(config: &Config) -> Result<Self, Problem> {
-        let path = config.policies.join(LOCK_FILE);
+    pub fn read(policies: &std::path::Path) -> Result<Self, Problem> {
+        let path = policies.join(LOCK_FILE);
         if path.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
         {
             return Ok(Self::default());
@@ -67,8 +67,12 @@ impl Lock {
 impl Config {
     /// This config, with each pinned upstream closed to its pinned tools.
     pub fn pinned(&self) -> Result<Self, Problem> {
+        self.pinned_by(Lock::read(&self.policies)?)
+    }
+
+    pub fn pinned_by(&self, lock: Lock) -> Result<Self, Problem> {
         let mut config = self.clone();
-        for (name, definitions) in Lock::read(self)?.upstreams {
+        for (name, definitions) in lock.upstreams {
             let Some(upstream) = config
                 .upstreams
                 .get_mut(&*name)

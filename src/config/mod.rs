@@ -7,6 +7,7 @@ mod check;
 mod command;
 mod dlp;
 mod identity;
+mod incidents;
 mod issuer;
 mod json_schema;
 mod limit;
@@ -36,11 +37,12 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use toml::Spanned;
 
-pub use approvals::{Approvals, Slack, Webhook};
+pub use approvals::{Approvals, Slack, SlackApp, Webhook};
 pub use check::{Check, Literal, PLACES, Quantifier, Test, normal_path};
 pub use command::Command;
 pub use dlp::{Dlp, FieldRule, Handles, Replacement, Scope};
 pub use identity::{Agent, FIRST_OPERATOR, Operator, Peer, PeerKeys, Role, Sessions};
+pub use incidents::{Incidents, Schedule};
 pub use issuer::{Holders, Issuer, Jwks};
 pub use limit::{By, Limit};
 pub use lock::{Definitions, LOCK_FILE, Lock, Pin};
@@ -52,12 +54,13 @@ pub use route::{Route, Segment};
 pub use schema::Constraints;
 pub use secret::Secret;
 pub use settings::{
-    Http, Log, LogLevel, Mcp, OtlpProtocol, SessionSettings, Telemetry, Tls, Trace,
+    Http, Journal, Log, LogLevel, Mcp, OtlpProtocol, SessionSettings, Telemetry, Tls, Trace,
 };
 pub use states::States;
 pub use store::{Store, StoreKind};
 pub use tool::{ToolConfig, is_tool_name};
 pub use upstream::{Callee, Credential, Endpoint, Protocol, Remote, Scheme, TokenSource, Upstream};
+pub use value::Pointer;
 pub use view::{Fact, KeyTemplate, View};
 pub use whereabouts::Whereabouts;
 
@@ -68,6 +71,8 @@ use value::{Address, Identifier};
 
 #[derive(Clone, Debug)]
 pub struct Config {
+    /// The file, and the folder that its paths start at.
+    pub written: (Source, PathBuf),
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub data_dir: PathBuf,
@@ -93,6 +98,9 @@ pub struct Config {
     pub tls: Option<Tls>,
     pub admin_tls: Option<Tls>,
     pub trace: Trace,
+    pub journal: Journal,
+    pub incidents: Incidents,
+    pub snapshots: Vec<Schedule>,
     pub telemetry: Telemetry,
     pub log: Log,
     pub mcp: Mcp,
@@ -131,6 +139,7 @@ impl Config {
         let mut warnings = Vec::new();
         let loopback = |port| SocketAddr::from(([127, 0, 0, 1], port));
         let mut config = Self {
+            written: (source.clone(), folder.to_owned()),
             listen: file.listen.map_or(loopback(7070), |address| address.0),
             admin_listen: file.admin_listen.map_or(loopback(7071), |address| address.0),
             data_dir: origin.path(file.data_dir.as_deref().unwrap_or("data")),
@@ -159,6 +168,9 @@ impl Config {
             tls: file.tls.map(|tls| tls.resolve(&origin)),
             admin_tls: file.admin_tls.map(|tls| tls.resolve(&origin)),
             trace: file.trace,
+            journal: file.journal,
+            incidents: file.incidents.compile(&origin)?,
+            snapshots: Vec::new(),
             telemetry: file.telemetry,
             log: file.log,
             mcp: file.mcp,
@@ -168,6 +180,9 @@ impl Config {
         config.views = origin.table(file.views, |_, file| file.compile(&config, source))?;
         for limit in file.limits {
             config.limits.push(limit.compile(&config, &origin)?);
+        }
+        for schedule in file.snapshots {
+            config.snapshots.push(schedule.compile(&config, &origin)?);
         }
         config.warnings.extend(config.doubts().map(Problem::into_warning).collect::<Vec<_>>());
         Ok(Self { dlp: file.dlp.compile(&config, &origin)?, ..config })
@@ -274,6 +289,12 @@ struct File {
     admin_tls: Option<settings::TlsFile>,
     #[serde(default)]
     trace: Trace,
+    #[serde(default)]
+    journal: Journal,
+    #[serde(default)]
+    incidents: incidents::IncidentsFile,
+    #[serde(default)]
+    snapshots: Vec<incidents::ScheduleFile>,
     #[serde(default)]
     telemetry: Telemetry,
     #[serde(default)]

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
 use super::Origin;
-use super::value::{WebUrl, duration, size};
+use super::value::{WebUrl, capacity, duration, size};
 use crate::call::Label;
 use crate::source::{Problem, Source};
 
@@ -122,11 +122,34 @@ pub struct Trace {
     pub timeout: Duration,
     #[serde(deserialize_with = "size")]
     pub segment_size: usize,
+    #[serde(deserialize_with = "period")]
+    pub retention: Option<Duration>,
+    #[serde(deserialize_with = "capacity")]
+    pub max_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Journal {
+    /// How long a version is kept after another has taken its place.
+    #[serde(deserialize_with = "period")]
+    pub history_retention: Option<Duration>,
+    #[serde(deserialize_with = "capacity")]
+    pub max_bytes: Option<u64>,
+}
+
+fn period<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+    duration(from).map(Some)
 }
 
 impl Default for Trace {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(5), segment_size: 32 << 20 }
+        Self {
+            timeout: Duration::from_secs(5),
+            segment_size: 32 << 20,
+            retention: None,
+            max_bytes: None,
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::once::SamenessFile;
-use super::value::{Identifier, List};
+use super::value::{Identifier, List, Pointer};
 use super::view::FactFile;
 use super::{Constraints, Fact, Namespace, Pin, Price, Protocol, Route, Sameness};
 use crate::call::{Field, Label, Name, Shape};
@@ -36,6 +36,10 @@ pub struct ToolConfig {
     /// A session that gets its reply gains these.
     pub labels: BTreeSet<Label>,
     pub facts: BTreeMap<Name, Fact>,
+    /// The arguments that say whom a call reaches, unless they are the usual ones.
+    pub recipients: Option<Vec<Pointer>>,
+    /// What in its reply a call can be found by.
+    pub reply_ids: Vec<Pointer>,
     /// A record. Path parameters that `input` leaves out are in it as strings.
     pub input: Shape,
     /// An upstream may look for fields of `input` in the body, so that must be JSON or a form.
@@ -57,6 +61,8 @@ impl ToolConfig {
             one_at_a_time: None,
             labels: BTreeSet::new(),
             facts: BTreeMap::new(),
+            recipients: None,
+            reply_ids: Vec::new(),
             input: Shape::Record(Vec::new()),
             fields_in_body: false,
             invisible: Vec::new(),
@@ -101,7 +107,8 @@ impl ToolConfig {
         self.fields_in_body = (self.fields_in_body || declared.fields_in_body) && !declared.opaque;
         (self.cost, self.opaque, self.labels) = (declared.cost, declared.opaque, declared.labels);
         (self.once, self.one_at_a_time) = (declared.once, declared.one_at_a_time);
-        self.facts = declared.facts;
+        (self.facts, self.recipients, self.reply_ids) =
+            (declared.facts, declared.recipients, declared.reply_ids);
     }
 }
 
@@ -127,6 +134,9 @@ pub(super) struct ToolFile {
     opaque: bool,
     #[serde(default)]
     memory: BTreeMap<Identifier, FactFile>,
+    recipients: Option<List<Pointer>>,
+    #[serde(default)]
+    reply_ids: List<Pointer>,
 }
 
 impl ToolFile {
@@ -182,6 +192,9 @@ impl ToolFile {
         if self.opaque && self.cost.as_ref().is_some_and(Price::reads_reply) {
             return complain("an opaque tool's reply is not read, so no cost can be taken from it");
         }
+        if self.opaque && !self.reply_ids.0.is_empty() {
+            return complain("an opaque tool's reply is not read, so it has no `reply_ids`");
+        }
         let bare = ToolConfig::new(upstream, name.get_ref(), route);
         let strings = bare.route.parameters().map(|name| Field {
             name: name.clone(),
@@ -197,6 +210,8 @@ impl ToolFile {
             once,
             one_at_a_time,
             labels: self.labels.names(),
+            recipients: self.recipients.map(|list| list.0),
+            reply_ids: self.reply_ids.0,
             input: Shape::Record(fields),
             fields_in_body,
             opaque: self.opaque,

@@ -75,8 +75,20 @@ pub(super) fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D
 
 /// Reads a number of bytes, or a size such as `"8MiB"` or `"500 kB"`.
 pub(super) fn size<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
-    const EXPECTED: &str = "a size from 1 byte to 2 GiB, such as \"8MiB\"";
-    let text = from.deserialize_any(Spelling(EXPECTED))?.trim().to_ascii_lowercase();
+    bytes(from, 1 << 31, "a size from 1 byte to 2 GiB, such as \"8MiB\"").map(|it| it as usize)
+}
+
+/// The same for what is on a disk.
+pub(super) fn capacity<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    bytes(from, 1 << 60, "a size such as \"20GiB\"").map(Some)
+}
+
+fn bytes<'de, D: Deserializer<'de>>(
+    from: D,
+    most: u64,
+    expected: &'static str,
+) -> Result<u64, D::Error> {
+    let text = from.deserialize_any(Spelling(expected))?.trim().to_ascii_lowercase();
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let unit = match text.strip_prefix(number).unwrap_or_default().trim_end_matches('b') {
         "" => 1,
@@ -86,12 +98,14 @@ pub(super) fn size<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error
         "ki" => 1 << 10,
         "mi" => 1 << 20,
         "gi" => 1 << 30,
+        "t" => 1_000_000_000_000,
+        "ti" => 1 << 40,
         _ => 0,
     };
     let thousandths = crate::json::Scaled::parse(number.trim(), 3).map_or(0, |n| n.floor);
-    let bytes = usize::try_from(thousandths.saturating_mul(unit) / 1000).ok();
-    (bytes.filter(|bytes| (1..=1 << 31).contains(bytes)))
-        .ok_or_else(|| D::Error::custom(format!("expected {EXPECTED}")))
+    let bytes = u64::try_from(thousandths.saturating_mul(unit) / 1000).ok();
+    (bytes.filter(|bytes| (1..=most).contains(bytes)))
+        .ok_or_else(|| D::Error::custom(format!("expected {expected}")))
 }
 
 #[derive(Deserialize)]

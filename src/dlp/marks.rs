@@ -16,9 +16,9 @@ const DIGITS: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Mark<'a> {
-    /// From the first 80 bits of a keyed hash.
-    Handle(u128),
-    Hash(u128),
+    /// From the digit that names a key, and the first 80 bits of a hash under it.
+    Handle(usize, u128),
+    Hash(usize, u128),
     Mask(&'a str),
     /// Values in keys are numbered from 1, so that the keys stay apart.
     Redaction(usize),
@@ -33,12 +33,11 @@ pub enum Spelling {
 }
 
 impl Mark<'_> {
-    /// `h1` and `k1` name the key, so that it can be rotated.
     pub fn write(self, kind: Kind, spelling: Spelling) -> String {
         let (Kind(name), domain) = (kind, if kind == Kind::EMAIL { DOMAIN } else { "" });
         match (self, spelling) {
-            (Self::Handle(bits), _) => format!("{name}_h1_{}{domain}", digits(bits)),
-            (Self::Hash(bits), _) => format!("{name}_k1_{}{domain}", digits(bits)),
+            (Self::Handle(key, bits), _) => format!("{name}_h{key}_{}{domain}", digits(bits)),
+            (Self::Hash(key, bits), _) => format!("{name}_k{key}_{}{domain}", digits(bits)),
             (Self::Mask(value), _) => {
                 let shown: Vec<_> = value.chars().filter(|c| c.is_alphanumeric()).collect();
                 let hidden = shown.len().saturating_sub(4).max(shown.len().div_ceil(2));
@@ -76,7 +75,7 @@ impl Finder {
         kinds.sort_by_key(|kind| Reverse(kind.0.len()));
         let names = kinds.iter().map(|kind| kind.0).collect::<Vec<_>>().join("|");
         let lasting = Regex::new(&format!(
-            r"(?:\[|%5B)REDACTED(?::|%3A)(?:{names})(?:(?::|%3A)[0-9]{{1,6}})?(?:\]|%5D)|(?:REDACTED_(?:{names})(?:_[0-9]{{1,6}})?|(?:{names})_k1_[0-9a-z]{{16}}|(?:\*|%2A){{4,28}}[[:alnum:][:^ascii:]]{{0,4}})(?:(?:@|%40)aegis\.example)?"
+            r"(?:\[|%5B)REDACTED(?::|%3A)(?:{names})(?:(?::|%3A)[0-9]{{1,6}})?(?:\]|%5D)|(?:REDACTED_(?:{names})(?:_[0-9]{{1,6}})?|(?:{names})_k[1-9]_[0-9a-z]{{16}}|(?:\*|%2A){{4,28}}[[:alnum:][:^ascii:]]{{0,4}})(?:(?:@|%40)aegis\.example)?"
         ))?;
         Ok(Self { kinds, lasting })
     }

@@ -67,7 +67,9 @@ impl Gateway {
         };
         match found.await {
             Ok(Found::Shared(approval)) => {
-                let id = self.record_refusal(arrival, naming(case.record, approval.id)).await;
+                let id = self
+                    .record_refusal(arrival, (naming(case.record, approval.id), case.traces))
+                    .await;
                 Ok((
                     approval,
                     id.map_err(|failure| Handled::refused(Decision::Deny, None, failure))?,
@@ -78,7 +80,7 @@ impl Gateway {
             }
             Err(refusal) => {
                 overrule(&mut case.record, &refusal);
-                Err(self.refuse(arrival, case.record, refusal).await)
+                Err(self.refuse(arrival, (case.record, case.traces), refusal).await)
             }
         }
     }
@@ -195,7 +197,7 @@ impl Gateway {
     ) -> Asked<R> {
         let (id, Draft { held, excerpt: (excerpt, excerpt_is_whole), issued, hidden, bytes }) =
             (ApprovalId(rand::random()), draft);
-        let committed = self.commit_refusal(arrival, naming(case.record, id)).await;
+        let committed = self.commit_refusal(arrival, (naming(case.record, id), case.traces)).await;
         let (receipt, record) =
             committed.map_err(|failure| Handled::refused(Decision::Deny, None, failure))?;
         let approval = Approval {

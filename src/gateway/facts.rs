@@ -52,8 +52,12 @@ impl Gateway {
             if found.is_stale || found.provenance.written_at.after(fact.max_age) < judge.now {
                 return Err(missing(name, "which is stale"));
             }
+            let item = found.item()?;
+            self.containments
+                .check(&item)
+                .map_err(|_| missing(name, "which an operator has hidden"))?;
             versions.push(found.recorded());
-            facts.insert(name.clone(), found.item()?);
+            facts.insert(name.clone(), item);
         }
         Ok((facts, versions))
     }

@@ -8,6 +8,7 @@ use crate::call::{
     Verdict, vocabulary,
 };
 use crate::dlp::Sighting;
+use crate::evidence::Terms;
 use crate::handles::Values;
 use crate::policy::{self, Question, could_allow, decide};
 
@@ -26,6 +27,8 @@ pub(super) struct Inspection {
     /// Those of the handles that may be opened, once they have been looked up.
     pub values: Values,
     pub flaw: Option<Refusal>,
+    /// The values in what the agent sends.
+    pub terms: Terms,
 }
 
 /// An item, a JSON Pointer into it, and the kind that the handles there show.
@@ -63,6 +66,13 @@ impl Judge<'_> {
             let mut count = 0;
             let mut visit = |seen: &Sighting<'_>| {
                 if !seen.is_handle {
+                    if outbound {
+                        inspection.terms.add_found(
+                            seen.kinds.first().copied(),
+                            seen.text,
+                            self.lens.scanner,
+                        );
+                    }
                     dlp.extend(seen.kinds);
                     return None;
                 }

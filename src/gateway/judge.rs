@@ -11,7 +11,7 @@ use crate::clock::Time;
 use crate::dlp::{Lens, Sighting, Spelling, Swap};
 use crate::handles::{Mint, Values};
 use crate::json::Scaled;
-use crate::policy::{Opening, PolicySet, Question, as_if_written, decide};
+use crate::policy::{Opening, PolicySet, Question, decide, decide_request};
 
 /// Of values put in place of handles in one item. One handle can be repeated many times.
 const MAX_OPENED: usize = 8 << 20;
@@ -253,11 +253,7 @@ impl Judge<'_> {
 
     fn decide(&self, item: &Item, dlp: &BTreeSet<Kind>) -> Verdict {
         let question = Question { subject: &self.subject_of(item), item, dlp, opening: None };
-        let verdict = decide(&question, self.policies, self.now);
-        let is_filter = matches!(question.subject.action, Action::Read | Action::Delete);
-        let sanitized = (is_filter && !dlp.is_empty())
-            .then(|| as_if_written(&question, self.policies, self.now));
-        sanitized.flatten().into_iter().fold(verdict, Verdict::and)
+        decide_request(&question, self.policies, self.now)
     }
 
     pub fn input(&self, subject: &Subject) -> Option<&Shape> {

@@ -4,6 +4,7 @@ mod admit;
 mod ask;
 mod case;
 mod delegate;
+mod evidence;
 mod exchange;
 mod facts;
 mod hold;
@@ -31,12 +32,13 @@ use crate::call::{ApprovalId, Call, Decision, Item, Refusal, Resource};
 use crate::clock::Time;
 use crate::config::{Config, Upstream};
 use crate::dlp::Scanner;
+use crate::evidence::Evidence;
 use crate::handles::Vault;
 use crate::keys::Keys;
 use crate::limits::{Limits, Replies};
 use crate::memory::Memory;
 use crate::policy::PolicySet;
-use crate::session::{Sessions, Suspensions};
+use crate::session::{Containments, Sessions, Suspensions};
 use crate::stores::Register;
 use crate::telemetry::{Link, Span, Telemetry};
 use crate::trace::{DecisionRecord, OutcomeRecord, Receipt, Trace};
@@ -52,6 +54,8 @@ pub struct Gateway {
     pub register: Register,
     pub sessions: Sessions,
     pub suspensions: Suspensions,
+    pub containments: Containments,
+    pub evidence: Arc<Evidence>,
     pub approvals: Approvals,
     pub held: Held,
     pub limits: Arc<Limits>,
@@ -158,7 +162,8 @@ impl Gateway {
             match halt {
                 Halt::Stale => tokio::task::yield_now().await,
                 Halt::Refused(refusal) => {
-                    return Box::pin(self.refuse(arrival, case.record, refusal)).await;
+                    return Box::pin(self.refuse(arrival, (case.record, case.traces), refusal))
+                        .await;
                 }
                 Halt::Unapproved => {
                     match Box::pin(self.hold(arrival, came, &call, case, target.sent())).await {
@@ -175,6 +180,8 @@ impl Gateway {
             Ok(receipt) => Arc::new(receipt),
             Err(failure) => return Handled::refused(Decision::Deny, None, failure),
         };
+
+        self.evidence.keep(case.traces, &receipt);
 
         // Forward, and inspect and decide the reply. The exchange records the outcome.
         let (enforced, record) = (case.record.enforced, Some(receipt.id().to_owned()));

@@ -178,7 +178,7 @@ fn blank(
 }
 
 pub(super) fn content_hash(items: &[Item], keys: &Keys) -> String {
-    keys.hash("content", items.iter().flat_map(|item| &item.parts).map(|part| &part.raw()[..]))
+    keys.digest("content", items.iter().flat_map(|item| &item.parts).map(|part| &part.raw()[..]))
 }
 
 /// The names and types of a tool's top-level arguments. An undeclared name is the agent's text.
@@ -193,7 +193,7 @@ fn arguments(call: &Call, input: Option<&Shape>, keys: &Keys) -> BTreeMap<String
         let declared = input.is_some_and(|input| input.field(&name).is_some());
         let shown = declared || vocabulary::is_common(&name);
         (
-            if shown { name.into_owned() } else { keys.hash("name", [name.as_bytes()]) },
+            if shown { name.into_owned() } else { keys.digest("name", [name.as_bytes()]) },
             value.ty().name(),
         )
     };

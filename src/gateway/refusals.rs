@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::{Arrival, Gateway, Handled, record};
 use crate::call::{Code, Decision, Name, Refusal};
 use crate::clock::Time;
+use crate::evidence::Traces;
 use crate::recent::Recent;
 use crate::sync::lock;
 use crate::trace::{DecisionRecord, HandleCounts, Receipt, SummaryRecord};
@@ -158,7 +159,7 @@ impl Gateway {
             arrival.link,
             Time::now(),
         );
-        self.refuse(arrival, record, refusal).await
+        self.refuse(arrival, (record, Traces::default()), refusal).await
     }
 
     /// Records the counts that are due, or all of them.
@@ -169,10 +170,10 @@ impl Gateway {
     pub(super) async fn refuse<R>(
         &self,
         arrival: Arrival,
-        record: DecisionRecord,
+        record: (DecisionRecord, Traces),
         refusal: Refusal,
     ) -> Handled<R> {
-        let decision = record.verdict.decision;
+        let decision = record.0.verdict.decision;
         match self.record_refusal(arrival, record).await {
             Ok(id) => Handled::refused(decision, Some(id), refusal),
             Err(failure) => Handled::refused(Decision::Deny, None, failure),
@@ -183,14 +184,14 @@ impl Gateway {
     pub(super) async fn record_refusal(
         &self,
         arrival: Arrival,
-        record: DecisionRecord,
+        (record, traces): (DecisionRecord, Traces),
     ) -> Result<String, Refusal> {
         if let Some(like) = self.refusals.tally(&record) {
             self.count(&record, None);
             self.telemetry.metrics.refusals_summarised.inc();
             return Ok(like);
         }
-        let (receipt, record) = self.commit_refusal(arrival, record).await?;
+        let (receipt, record) = self.commit_refusal(arrival, (record, traces)).await?;
         self.refusals.recorded(&record, receipt.id());
         Ok(receipt.id().to_owned())
     }
@@ -198,7 +199,7 @@ impl Gateway {
     pub(super) async fn commit_refusal(
         &self,
         arrival: Arrival,
-        record: DecisionRecord,
+        (record, traces): (DecisionRecord, Traces),
     ) -> Result<(Receipt, Arc<DecisionRecord>), Refusal> {
         // It takes nothing, and nothing of it is passed on.
         let (limits, claims, approvers, sanitized_hash, callee_session) = Default::default();
@@ -213,6 +214,7 @@ impl Gateway {
             ..record
         });
         let receipt = self.trace.commit(&record).await?;
+        self.evidence.keep(traces, &receipt);
         let latency = arrival.instant.elapsed();
         self.count(&record, Some(latency));
         self.export(arrival, &record, Some(receipt.id()), latency, None);

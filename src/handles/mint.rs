@@ -60,7 +60,7 @@ impl Mint {
                     let spelling = if seen.in_key && is_form { Spelling::Bare } else { spelling };
                     let mark = self.mark(*kind, seen, lens, caller, &mut in_keys);
                     let text = mark.write(*kind, spelling);
-                    if matches!(mark, Mark::Handle(_)) && issued.len() <= MAX_ISSUED {
+                    if matches!(mark, Mark::Handle(..)) && issued.len() <= MAX_ISSUED {
                         let sealed = || Sealed { kind: kind.0.into(), value: seen.text.into() };
                         issued.entry(text.clone()).or_insert_with(sealed);
                     }
@@ -95,8 +95,8 @@ impl Mint {
             self.keys.pseudonym(purpose, pieces.map(str::as_bytes))
         };
         match lens.scanner.replacement(kind) {
-            Replacement::Handle => Mark::Handle(pseudonym("handle")),
-            Replacement::Hash => Mark::Hash(pseudonym("hash")),
+            Replacement::Handle => Mark::Handle(self.keys.handle_digit(), pseudonym("handle")),
+            Replacement::Hash => Mark::Hash(self.keys.handle_digit(), pseudonym("hash")),
             // Two keys of one object must not become the same key.
             _ if seen.in_key => {
                 let next = in_keys.len() + 1;
@@ -110,6 +110,11 @@ impl Mint {
     /// A handle in the form that is fit to record.
     pub fn recorded(&self, handle: &str) -> String {
         self.keys.hash("handle", [handle.as_bytes()])
+    }
+
+    /// That of an end user's own handles, where there are such.
+    pub fn scope_of_user(&self, user: &str) -> String {
+        self.keys.hash("scope", ["user", user].map(str::as_bytes))
     }
 
     pub(super) fn scope_hash(&self, caller: &Caller) -> String {

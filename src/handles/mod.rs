@@ -42,13 +42,15 @@ pub struct Sealed {
 pub type Values = BTreeMap<String, Sealed>;
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
-    scope: String,
+pub struct Stored {
+    pub scope: String,
     #[serde(flatten)]
-    sealed: Sealed,
+    pub sealed: Sealed,
 }
 
 impl Vault {
+    pub const PREFIX: &str = "handle/";
+
     pub fn new(store: Arc<dyn Store>, keys: Arc<Keys>, settings: Handles) -> Self {
         Self { mint: Mint::new(keys, settings.scope), store, retention: settings.retention }
     }
@@ -126,7 +128,7 @@ impl Vault {
     }
 
     fn key(&self, handle: &str) -> String {
-        ["handle/", &self.mint.recorded(handle)].concat()
+        [Self::PREFIX, &self.mint.recorded(handle)].concat()
     }
 }
 

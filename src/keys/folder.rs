@@ -7,7 +7,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Keys, new_token};
+use super::{Keys, Purpose, new_token};
 use crate::segment::{Folder, sync_parent, write_durably};
 use crate::source::{Problem, read_text};
 
@@ -47,6 +47,31 @@ impl Layout {
         self.0.join("index/ledger")
     }
 
+    /// The same as of the last pruning. The records that it was made from are gone.
+    pub fn pruned_ledger(&self) -> PathBuf {
+        self.0.join("trace/ledger")
+    }
+
+    /// The erasures and revocations that a restore must apply again.
+    pub fn erasures(&self) -> PathBuf {
+        self.0.join("erasures")
+    }
+
+    /// Space that is given up when the disk is full.
+    pub fn reserve(&self) -> PathBuf {
+        self.0.join("reserve")
+    }
+
+    /// The last time that was believed.
+    pub fn clock(&self) -> PathBuf {
+        self.0.join("clock")
+    }
+
+    /// Where a backup is unpacked and made ready.
+    pub fn restoring(&self) -> PathBuf {
+        self.0.join("restoring")
+    }
+
     pub fn admin_token(&self) -> PathBuf {
         self.0.join("admin.token")
     }
@@ -79,7 +104,7 @@ impl Layout {
     }
 
     /// Written last on the first start. From then on, a missing part is a loss.
-    fn node(&self) -> PathBuf {
+    pub fn node(&self) -> PathBuf {
         self.0.join("node")
     }
 }
@@ -91,6 +116,8 @@ pub struct DataFolder {
     pub keys: Arc<Keys>,
     /// No start has finished here, so the trace and the journal may still be made.
     pub is_new: bool,
+    /// It has just come from a backup, so its trace must go on under another origin.
+    pub is_restored: bool,
     /// The folder itself, and the file that gives the address.
     locks: Vec<File>,
 }
@@ -101,6 +128,11 @@ impl DataFolder {
         let failed = |error: io::Error| failure(path, &error);
         make_folder(path).map_err(failed)?;
         let lock = lock(path)?;
+        if layout.restoring().exists() {
+            let problem =
+                Problem::error(format!("a restore into {} was not finished", path.display()));
+            return Err(problem.help("run `aegis restore` again"));
+        }
         let node = match read_text(&layout.node()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             other => Some(other.map_err(failed)?),
@@ -119,12 +151,33 @@ impl DataFolder {
             }
         }
         let keys = Arc::new(Keys::load(&layout.keys())?);
-        if node.as_ref().is_some_and(|node| node.lines().nth(1) != Some(&keys.fingerprint)) {
-            let keys = layout.keys();
-            let message = format!("the keys in {} are not those of this data", keys.display());
+        let listed: Vec<_> = node.iter().flat_map(|node| node.lines().skip(1)).collect();
+        let unmatched =
+            listed.iter().find(|line| !keys.fingerprints.iter().any(|own| own == *line));
+        if unmatched.is_some() || (node.is_some() && listed.is_empty()) {
+            let folder = layout.keys();
+            let message = match unmatched.and_then(|line| line.split_once(' ')) {
+                Some((name, _)) => {
+                    format!("the key {name} of this data is not in {}", folder.display())
+                }
+                None => format!("the keys in {} are not those of this data", folder.display()),
+            };
             return Err(Problem::error(message).help("restore the keys folder from a backup"));
         }
-        Ok(Self { layout, keys, is_new: node.is_none(), locks: vec![lock] })
+        // A key is listed before anything is made with it.
+        if node.is_some() && listed.len() < keys.fingerprints.len() {
+            list_keys(&layout, &keys).map_err(failed)?;
+        }
+        Ok(Self { layout, keys, is_new: node.is_none(), is_restored: false, locks: vec![lock] })
+    }
+
+    /// Adds the next key of a purpose, which is used from the next start on. Gives its name, and
+    /// the keys as they will then be.
+    pub fn rotate(&self, purpose: Purpose) -> Result<(String, Keys), Problem> {
+        let failed = |error: io::Error| failure(&self.layout.0, &error);
+        let name = Keys::add(&self.layout.keys(), purpose).map_err(failed)?;
+        let keys = Keys::load(&self.layout.keys())?;
+        list_keys(&self.layout, &keys).map_err(failed).map(|()| (name, keys))
     }
 
     /// Tells commands where this gateway listens.
@@ -151,13 +204,19 @@ impl DataFolder {
                 )?;
             }
             if self.is_new {
-                let node = format!("{FORMAT}\n{}\n", self.keys.fingerprint);
-                write_durably(&self.layout.node(), node.as_bytes())?;
+                list_keys(&self.layout, &self.keys)?;
             }
             Ok(())
         };
         write().map_err(|error| failure(&self.layout.0, &error))
     }
+}
+
+fn list_keys(layout: &Layout, keys: &Keys) -> io::Result<()> {
+    write_durably(
+        &layout.node(),
+        format!("{FORMAT}\n{}\n", keys.fingerprints.join("\n")).as_bytes(),
+    )
 }
 
 fn reachable(mut address: SocketAddr) -> SocketAddr {
@@ -176,7 +235,7 @@ pub fn make_folder(path: &Path) -> io::Result<()> {
 }
 
 /// Locks the folder itself, so that there is no lock file to delete by mistake.
-fn lock(path: &Path) -> Result<File, Problem> {
+pub fn lock(path: &Path) -> Result<File, Problem> {
     let folder = File::open(path).map_err(|error| failure(path, &error))?;
     match folder.try_lock() {
         Ok(()) => Ok(folder),

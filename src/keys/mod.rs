@@ -1,85 +1,178 @@
 //! The node's keys, and the data folder that they belong to.
 //!
 //! Each purpose has its own key, and each key has a number that its hashes and ciphertexts name.
+//! Rotating adds the next number. Earlier keys stay, for what was made with them.
 
 mod folder;
 
-use std::fmt;
-use std::path::Path;
+use std::fmt::{self, Write};
+use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::rand::{SecureRandom, SystemRandom};
 use ring::signature::Ed25519KeyPair;
 use ring::{aead, hkdf, hmac};
+use serde::{Deserialize, Serialize};
 
-pub use folder::{DataFolder, Layout, make_folder};
+pub use folder::{DataFolder, Layout, lock, make_folder};
 
 use crate::segment::{sha256, write_durably};
 use crate::source::Problem;
 
 const FORMAT: &str = "aegis-key 1";
-const SIGNING: &str = "signing-1";
-const HASHING: &str = "hashing-1";
-const HANDLES: &str = "handles-1";
-const CHAIN: &str = "chain-1";
-pub const DATA: &str = "data-1";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Purpose {
+    Signing,
+    Hashing,
+    Data,
+    Handles,
+    Chain,
+}
 
 pub struct Keys {
-    pub signing: Ed25519KeyPair,
+    signing: Generations<Ed25519KeyPair>,
     /// Signs the hops of call chains.
     pub chain: Ed25519KeyPair,
-    hashing: hmac::Key,
-    handles: hmac::Key,
-    data: [u8; 32],
-    /// Tells these keys from any others, and reveals nothing of them.
-    fingerprint: String,
+    hashing: Generations<hmac::Key>,
+    handles: Generations<hmac::Key>,
+    data: Generations<[u8; 32]>,
+    /// Lines that tell these keys from any others, and reveal nothing of them: one for all of the
+    /// first keys, and one for each later key.
+    fingerprints: Vec<String>,
+}
+
+struct Generations<T> {
+    first: T,
+    later: Vec<T>,
+}
+
+impl Purpose {
+    pub const ALL: [Self; 5] =
+        [Self::Signing, Self::Hashing, Self::Data, Self::Handles, Self::Chain];
+
+    /// Such as `signing-2`.
+    fn name(self, number: usize) -> String {
+        format!("{self:?}-{number}").to_ascii_lowercase()
+    }
+
+    fn file(self, folder: &Path, number: usize) -> PathBuf {
+        folder.join(self.name(number)).with_extension("key")
+    }
+}
+
+impl<T> Generations<T> {
+    fn newest(&self) -> &T {
+        self.later.last().unwrap_or(&self.first)
+    }
+
+    fn number(&self) -> usize {
+        self.later.len() + 1
+    }
+
+    fn all(&self) -> impl Iterator<Item = &T> {
+        std::iter::once(&self.first).chain(&self.later)
+    }
+
+    fn map<U>(&self, make: impl Fn(&T) -> Option<U>) -> Result<Generations<U>, Problem> {
+        let made = || {
+            Some(Generations {
+                first: make(&self.first)?,
+                later: self.later.iter().map(&make).collect::<Option<_>>()?,
+            })
+        };
+        made().ok_or_else(|| Problem::error("a signing key is not an Ed25519 seed"))
+    }
 }
 
 impl Keys {
     pub fn load(folder: &Path) -> Result<Self, Problem> {
-        let (signing, hashing, data) =
-            (read(folder, SIGNING)?, read(folder, HASHING)?, read(folder, DATA)?);
-        let (handles, chain) = (read(folder, HANDLES)?, read(folder, CHAIN)?);
-        let pair = |seed: &[u8]| {
-            Ed25519KeyPair::from_seed_unchecked(seed)
-                .map_err(|_| Problem::error("a signing key is not an Ed25519 seed"))
+        let (mut firsts, mut fingerprints) = (b"aegis keys".to_vec(), Vec::new());
+        let mut load = |purpose: Purpose| {
+            let mut secrets = Generations { first: read(folder, purpose, 1)?, later: Vec::new() };
+            firsts.extend(secrets.first);
+            for number in (2..).take_while(|number| purpose.file(folder, *number).exists()) {
+                let secret = read(folder, purpose, number)?;
+                fingerprints.push(format!(
+                    "{} {}",
+                    purpose.name(number),
+                    hex::encode(sha256(&[b"aegis key", &secret]))
+                ));
+                secrets.later.push(secret);
+            }
+            Ok::<_, Problem>(secrets)
         };
+        let [signing, hashing, data, handles, chain] = Purpose::ALL.map(&mut load);
+        let pair = |seed: &[u8; 32]| Ed25519KeyPair::from_seed_unchecked(seed).ok();
+        let mac = |secret: &[u8; 32]| Some(hmac::Key::new(hmac::HMAC_SHA256, secret));
+        let (signing, hashing, data, handles) =
+            (signing?.map(pair)?, hashing?.map(mac)?, data?, handles?.map(mac)?);
+        let mut chain = chain?.map(pair)?;
+        fingerprints.insert(0, hex::encode(sha256(&[&firsts])));
         Ok(Self {
-            signing: pair(&signing)?,
-            chain: pair(&chain)?,
-            hashing: hmac::Key::new(hmac::HMAC_SHA256, &hashing),
-            handles: hmac::Key::new(hmac::HMAC_SHA256, &handles),
+            signing,
+            chain: chain.later.pop().unwrap_or(chain.first),
+            hashing,
+            handles,
             data,
-            fingerprint: hex::encode(sha256(&[
-                b"aegis keys",
-                &signing,
-                &hashing,
-                &data,
-                &handles,
-                &chain,
-            ])),
+            fingerprints,
         })
     }
 
     /// Writes the keys that are missing. Only a folder without data may be given new keys.
     fn create(folder: &Path) -> std::io::Result<()> {
-        for name in [SIGNING, HASHING, HANDLES, CHAIN, DATA] {
-            let path = folder.join(format!("{name}.key"));
-            if !path.try_exists()? {
-                let secret = BASE64_STANDARD.encode(random::<32>()?);
-                write_durably(&path, format!("{FORMAT} {name} {secret}\n").as_bytes())?;
+        for purpose in Purpose::ALL {
+            if !purpose.file(folder, 1).try_exists()? {
+                Self::add(folder, purpose)?;
             }
         }
         Ok(())
     }
 
+    /// Writes the next key of a purpose, and gives its name.
+    fn add(folder: &Path, purpose: Purpose) -> std::io::Result<String> {
+        let number =
+            (1..).find(|number| !purpose.file(folder, *number).exists()).unwrap_or_default();
+        let (name, secret) = (purpose.name(number), BASE64_STANDARD.encode(random::<32>()?));
+        write_durably(
+            &purpose.file(folder, number),
+            format!("{FORMAT} {name} {secret}\n").as_bytes(),
+        )?;
+        Ok(name)
+    }
+
+    /// The newest.
+    pub fn signing(&self) -> &Ed25519KeyPair {
+        self.signing.newest()
+    }
+
+    /// The oldest first.
+    pub fn all_signing(&self) -> impl Iterator<Item = &Ed25519KeyPair> {
+        self.signing.all()
+    }
+
     /// A hash that only this node can compute, since a plain hash of an email address can be
     /// guessed. `purpose` keeps equal values of different sorts apart.
+    ///
+    /// What is stored is found by such hashes, so they are always made with the first key.
     pub fn hash<'a>(&self, purpose: &str, pieces: impl IntoIterator<Item = &'a [u8]>) -> String {
-        let mut text = *b"h1:................................";
-        let tag = sign(&self.hashing, purpose, pieces);
-        let _ = hex::encode_to_slice(tag.as_ref().split_at(16).0, text.split_at_mut(3).1);
-        String::from_utf8_lossy(&text).into_owned()
+        spell(1, &sign(&self.hashing.first, purpose, pieces))
+    }
+
+    /// The same with the newest key, for content, by which nothing is stored.
+    pub fn digest<'a>(&self, purpose: &str, pieces: impl IntoIterator<Item = &'a [u8]>) -> String {
+        spell(self.hashing.number(), &sign(self.hashing.newest(), purpose, pieces))
+    }
+
+    /// A short hash of a value that a record can be found by.
+    pub fn clue(&self, term: &str) -> u64 {
+        clue(self.hashing.newest(), term)
+    }
+
+    /// That hash under each key that there has been.
+    pub fn clues<'a>(&'a self, term: &'a str) -> impl Iterator<Item = u64> + 'a {
+        self.hashing.all().map(move |key| clue(key, term))
     }
 
     /// A session as records name it. `None` is the agent's standing session.
@@ -94,16 +187,41 @@ impl Keys {
     /// The secret part of a handle, or of a hash that takes a value's place. Agents see these, so
     /// they have a key of their own.
     pub fn pseudonym<'a>(&self, purpose: &str, pieces: impl IntoIterator<Item = &'a [u8]>) -> u128 {
-        let tag = sign(&self.handles, purpose, pieces);
+        let tag = sign(self.handles.newest(), purpose, pieces);
         u128::from_be_bytes(tag.as_ref().first_chunk().copied().unwrap_or_default())
     }
 
-    /// The cipher of one segment, derived from the data key and the segment's random salt.
-    pub fn cipher(&self, salt: &[u8]) -> Option<Cipher> {
-        let extracted = hkdf::Salt::new(hkdf::HKDF_SHA256, salt).extract(&self.data);
+    /// The digit by which a handle names its key. After 9 comes 1.
+    pub fn handle_digit(&self) -> usize {
+        self.handles.later.len() % 9 + 1
+    }
+
+    /// That of the key which encrypts from now on, such as `data-1`.
+    pub fn data_name(&self) -> String {
+        Purpose::Data.name(self.data.number())
+    }
+
+    /// The cipher of one file, derived from the data key of that name and the file's random salt.
+    pub fn cipher(&self, name: &str, salt: &[u8]) -> Option<Cipher> {
+        let (_, secret) =
+            (1..).zip(self.data.all()).find(|(number, _)| Purpose::Data.name(*number) == name)?;
+        let extracted = hkdf::Salt::new(hkdf::HKDF_SHA256, salt).extract(secret);
         let key = extracted.expand(&[b"aegis journal"], &aead::AES_256_GCM).ok()?;
         Some(Cipher(aead::LessSafeKey::new(key.into())))
     }
+}
+
+fn spell(number: usize, tag: &hmac::Tag) -> String {
+    let (mut text, mut digits) = (String::with_capacity(36), [0; 32]);
+    let _ = hex::encode_to_slice(tag.as_ref().split_at(16).0, &mut digits);
+    let _ = write!(text, "h{number}:{}", str::from_utf8(&digits).unwrap_or_default());
+    text
+}
+
+fn clue(key: &hmac::Key, term: &str) -> u64 {
+    u64::from_be_bytes(
+        sign(key, "clue", [term.as_bytes()]).as_ref().first_chunk().copied().unwrap_or_default(),
+    )
 }
 
 fn sign<'a>(
@@ -163,8 +281,8 @@ pub fn new_token() -> std::io::Result<String> {
     Ok(format!("aegis_{}", hex::encode(random::<24>()?)))
 }
 
-fn read(folder: &Path, name: &str) -> Result<[u8; 32], Problem> {
-    let path = folder.join(format!("{name}.key"));
+fn read(folder: &Path, purpose: Purpose, number: usize) -> Result<[u8; 32], Problem> {
+    let (path, name) = (purpose.file(folder, number), purpose.name(number));
     let problem = |cause: String| {
         Problem::error(format!("cannot read the key {}: {cause}", path.display()))
             .help("restore the keys folder from a backup; new keys could not open this node's data")

@@ -2,8 +2,10 @@
 //!
 //! `index/ledger` holds it as of the start of some segment, so that a start reads only the records
 //! after that. Like all of the index it may be deleted, and one that does not fit is passed over.
+//! Pruning first puts one beside the trace, to stand for the records that go.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use memchr::memmem::Finder;
@@ -15,7 +17,7 @@ use crate::clock::Time;
 use crate::config::Config;
 use crate::keys::DataFolder;
 use crate::source::Problem;
-use crate::trace::{Charge, Claim, Fault, Stored, Summary};
+use crate::trace::{Charge, Claim, Fault, Stored};
 
 const FORMAT: &str = "aegis-ledger 1";
 
@@ -70,20 +72,17 @@ impl Rebuild<'_> {
         Ok(snapshot.ledger)
     }
 
-    /// Brings the saved ledger up to the newest segment.
-    pub fn save(&self) -> Result<(), Problem> {
+    /// Brings the ledger in this file up to the newest segment.
+    pub fn save(&self, path: PathBuf) -> Result<(), Problem> {
         let Some((stored, mut snapshot)) = self.start().map_err(damaged)? else { return Ok(()) };
         let newest = stored.segments().last().copied().unwrap_or_default();
-        if snapshot.next == newest {
-            return Ok(());
-        }
         snapshot.advance(&stored, newest).map_err(damaged)?;
         snapshot.next = newest;
-        let (path, write) = (self.data.layout.ledger(), |path: &std::path::Path| {
+        let write = |path: &Path| {
             let body = serde_json::to_string(&snapshot)?;
             std::fs::create_dir_all(path.parent().unwrap_or(path))?;
             crate::segment::write_durably(path, format!("{}\n{body}", self.seal(&body)).as_bytes())
-        });
+        };
         write(&path).map_err(|error: std::io::Error| {
             Problem::error(format!("cannot write {}: {error}", path.display()))
         })
@@ -103,22 +102,21 @@ impl Rebuild<'_> {
         };
 
         let stored = Stored::open(self.data.layout.trace())?;
-        let saved = self.saved().filter(|saved| {
-            saved.origin == stored.origin()
+        let fits = |saved: &Snapshot| {
+            (saved.origin == stored.origin()
+                || stored.handovers().iter().any(|it| it.from.origin == saved.origin))
                 && stored.segments().contains(&saved.next)
                 && saved.ledger.is_for(&self.config.limits)
-        });
+        };
+        let files = [self.data.layout.ledger(), self.data.layout.pruned_ledger()];
+        let saved = files.iter().filter_map(|file| self.saved(file)).find(fits);
         let earliest = saved.as_ref().map_or(0, |saved| saved.next);
         for &next in stored.segments().iter().rev().take_while(|&&segment| segment > earliest) {
-            let mut walk = stored.walk_from(next)?;
-            let first = walk.advance()?.then(|| walk.records().next()).flatten();
-            let first =
-                first.and_then(|record| serde_json::from_slice::<Summary>(record.bytes).ok());
-            if first.and_then(|record| record.time).is_some_and(|time| time < since) {
+            if stored.started(next)?.is_some_and(|time| time < since) {
                 return Ok(Some((stored.clone(), self.empty(&stored, next))));
             }
         }
-        let snapshot = saved.unwrap_or_else(|| self.empty(&stored, 0));
+        let snapshot = saved.unwrap_or_else(|| self.empty(&stored, stored.first()));
         Ok(Some((stored, snapshot)))
     }
 
@@ -127,8 +125,8 @@ impl Rebuild<'_> {
         Snapshot { origin: stored.origin().to_owned(), next, ledger, open }
     }
 
-    fn saved(&self) -> Option<Snapshot> {
-        let text = std::fs::read_to_string(self.data.layout.ledger()).ok()?;
+    fn saved(&self, file: &Path) -> Option<Snapshot> {
+        let text = std::fs::read_to_string(file).ok()?;
         let (_, body) = text.split_once('\n').filter(|(seal, body)| *seal == self.seal(body))?;
         serde_json::from_str(body).ok()
     }

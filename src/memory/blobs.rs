@@ -4,7 +4,7 @@
 //! with their number. Its size and its SHA-256 are in its item, so a cut or a swap shows.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -62,7 +62,7 @@ pub struct Spool {
 
 /// A blob that is being read.
 pub struct Blob {
-    file: File,
+    file: BufReader<File>,
     cipher: Cipher,
     digest: Context,
     address: String,
@@ -93,8 +93,8 @@ impl Blobs {
         keys::make_folder(&self.folder)?;
         let (mut file, salt) =
             (NamedTempFile::with_prefix_in("draft-", &self.folder)?, keys::random::<32>()?);
-        writeln!(file, "{FORMAT} {} {}", keys::DATA, hex::encode(salt))?;
-        let cipher = self.keys.cipher(&salt).ok_or_else(damaged)?;
+        writeln!(file, "{FORMAT} {} {}", self.keys.data_name(), hex::encode(salt))?;
+        let cipher = self.keys.cipher(&self.keys.data_name(), &salt).ok_or_else(damaged)?;
         Ok(Spool {
             file,
             cipher,
@@ -203,14 +203,26 @@ impl Memory {
         let (path, keys, address) =
             (self.blobs.path(&version.hash), self.keys.clone(), version.key.clone());
         on_disk(move || {
-            let start = format!("{FORMAT} {} ", keys::DATA);
-            let (mut file, mut line) = (File::open(path)?, vec![0; start.len() + 65]);
-            file.read_exact(&mut line)?;
-            let salt = line
-                .strip_prefix(start.as_bytes())
-                .and_then(|rest| hex::decode(rest.trim_ascii_end()).ok());
-            let cipher = salt.and_then(|salt| keys.cipher(&salt)).ok_or_else(damaged)?;
+            let (mut file, mut line) = (BufReader::new(File::open(path)?), String::new());
+            file.by_ref().take(128).read_line(&mut line)?;
+            let named = line.strip_prefix(FORMAT).and_then(|rest| rest.trim().split_once(' '));
+            let cipher = named.and_then(|(name, salt)| keys.cipher(name, &hex::decode(salt).ok()?));
+            let cipher = cipher.ok_or_else(damaged)?;
             Ok(Blob { file, cipher, digest: Context::new(&SHA256), address, size, read: 0 })
+        })
+        .await
+    }
+
+    pub fn has_blob(&self, hash: &str) -> bool {
+        !matches!(self.blobs.path(hash).try_exists(), Ok(false))
+    }
+
+    /// Deletes an item's file, if it has one.
+    pub(super) async fn remove_blob(&self, hash: &str) -> Result<(), Refusal> {
+        let path = self.blobs.path(hash);
+        on_disk(move || match path.try_exists()? {
+            true => std::fs::remove_file(&path).and_then(|()| sync_parent(&path)),
+            false => Ok(()),
         })
         .await
     }

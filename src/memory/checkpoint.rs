@@ -166,6 +166,35 @@ impl Memory {
             .collect())
     }
 
+    /// Takes what is `unwanted` out of every checkpoint, if there is a receipt, and counts it.
+    pub(super) async fn drop_saved(
+        &self,
+        unwanted: &(dyn Fn(&Version) -> bool + Sync),
+        receipt: Option<&Receipt>,
+    ) -> Result<usize, Error> {
+        let (mut pages, mut count) = (self.store.pages("saved/", Time::default()), 0);
+        while let Some(page) = pages.next().await? {
+            for (key, _) in page {
+                let _turn = self.turns.take(key.split('/').nth(1).into_iter().collect()).await;
+                let Some(entry) =
+                    self.store.get_many(vec![key.clone()], Time::default()).await?.pop().flatten()
+                else {
+                    continue;
+                };
+                let is_unwanted = |it: &Saved| {
+                    unwanted(&Version { value: it.value.clone().into(), ..it.version.clone() })
+                };
+                let (gone, kept): (Vec<_>, Vec<_>) =
+                    entry.parse::<Vec<Saved>>()?.into_iter().partition(is_unwanted);
+                count += gone.len();
+                if let Some(receipt) = receipt.filter(|_| !gone.is_empty()) {
+                    self.store.write(Change::put(key, &kept, entry.expires)?, receipt).await?;
+                }
+            }
+        }
+        Ok(count)
+    }
+
     /// Copies such items into a session. `user` is the keyed hash of its end user.
     pub fn hydrate(&self, items: Contents, session: &str, user: Option<&str>, _: &Receipt) {
         for (mut version, ttl) in items {

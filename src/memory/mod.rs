@@ -12,9 +12,12 @@
 mod address;
 mod blobs;
 mod checkpoint;
+mod erase;
 mod head;
+mod manifest;
 mod read;
 mod review;
+mod rework;
 mod scratch;
 mod transition;
 mod vectors;
@@ -30,6 +33,7 @@ pub use blobs::{Blob, Content, Descriptor};
 pub use checkpoint::Checkpoint;
 pub use read::{Absence, Found, Sight, Wanted};
 pub use review::Waiting;
+pub use rework::Rework;
 pub use vectors::{Filter, Vector};
 pub use version::{End, Version};
 pub use write::{Batch, Condition, Operation, Step, Verb};
@@ -38,7 +42,7 @@ use crate::call::{Code, Name, Refusal};
 use crate::clock::Time;
 use crate::config::{Config, Namespace, Tier};
 use crate::keys::Keys;
-use crate::state::Store;
+use crate::state::{Ledger, Store};
 use crate::sync::{Turns, lock};
 use blobs::Blobs;
 use scratch::Scratch;
@@ -54,6 +58,8 @@ pub struct Memory {
     scratch: HashMap<Name, Mutex<Scratch>>,
     vectors: HashMap<Name, Arc<Vectors>>,
     blobs: Blobs,
+    ledger: Arc<Ledger>,
+    watch: manifest::Watch,
 }
 
 impl Memory {
@@ -62,6 +68,7 @@ impl Memory {
         keys: Arc<Keys>,
         store: Arc<dyn Store>,
         blobs: PathBuf,
+        ledger: Arc<Ledger>,
     ) -> Self {
         let (mut scratch, mut vectors) = (HashMap::new(), HashMap::new());
         for (name, namespace) in &config.memory {
@@ -76,7 +83,17 @@ impl Memory {
             }
         }
         let blobs = Blobs::new(blobs, keys.clone());
-        Self { config, keys, store, turns: Turns::default(), scratch, vectors, blobs }
+        Self {
+            config,
+            keys,
+            store,
+            turns: Turns::default(),
+            scratch,
+            vectors,
+            blobs,
+            ledger,
+            watch: Default::default(),
+        }
     }
 
     pub fn namespace(&self, name: &str) -> Result<(&Name, &Namespace), Refusal> {

@@ -241,6 +241,7 @@ impl From<&Absence> for Refusal {
                 (Code::Invalidated, "the item was invalidated: it no longer holds")
             }
             (_, Some(End::Revoked)) => (Code::Revoked, "that version of the item was revoked"),
+            (_, Some(End::Erased)) => (Code::Erased, "that version of the item was erased"),
             _ => (Code::NotFound, "there is no such item"),
         };
         Self::new(code, reason)

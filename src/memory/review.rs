@@ -118,7 +118,7 @@ impl Memory {
                 &head,
             )?);
         }
-        self.store.commit(changes, receipt, now).await?;
+        self.store_versions(changes, &[&version], receipt).await?;
         if is_released {
             self.index(&version, Some(&head));
         }

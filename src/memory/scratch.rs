@@ -169,6 +169,14 @@ impl Scratch {
         count
     }
 
+    /// Gives how many are `unwanted`.
+    pub fn drop_where(&mut self, unwanted: &dyn Fn(&Version) -> bool, apply: bool) -> usize {
+        let found = self.items.iter().filter(|(_, kept)| unwanted(&kept.version));
+        let hashes: Vec<_> = found.map(|(hash, _)| hash.clone()).collect();
+        hashes.iter().filter(|_| apply).for_each(|hash| self.remove(hash));
+        hashes.len()
+    }
+
     pub fn forget_expired(&mut self, now: Time) {
         let expired = self.items.iter().filter(|(_, kept)| !kept.is_live(now));
         for hash in expired.map(|(hash, _)| hash.clone()).collect::<Vec<_>>() {

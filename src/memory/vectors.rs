@@ -10,11 +10,11 @@ use std::hash::BuildHasher;
 use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use fearless_simd::{Level, dispatch};
 use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
-use simsimd::SpatialSimilarity;
 use tokio::sync::OnceCell;
 
 use super::head::Head;
@@ -73,7 +73,8 @@ impl Vector {
     }
 
     pub fn cosine(&self, other: &Self) -> Option<f64> {
-        f32::dot(&self.0, &other.0).map(|cosine| cosine.clamp(-1.0, 1.0))
+        let products = self.0.iter().zip(&*other.0).map(|(a, b)| f64::from(*a) * f64::from(*b));
+        (self.0.len() == other.0.len()).then(|| products.sum::<f64>().clamp(-1.0, 1.0))
     }
 
     /// Tells it from others, in a few characters.
@@ -145,6 +146,12 @@ fn terms_of<'a>(name: &'a str, value: &'a Value) -> impl Iterator<Item = Option<
     })
 }
 
+/// With one side widened beforehand, this compiles to three instructions for sixteen numbers.
+#[inline(always)]
+fn dot(query: &[i16], codes: &[i8]) -> i32 {
+    query.iter().zip(codes).fold(0, |sum, (a, b)| sum.wrapping_add(i32::from(*a) * i32::from(*b)))
+}
+
 fn short(text: &str) -> u32 {
     FxBuildHasher.hash_one(text) as u32
 }
@@ -214,24 +221,24 @@ impl Vectors {
         let fits =
             |terms: &[u32]| wanted.iter().all(|any| any.iter().any(|term| terms.contains(term)));
         let table = self.table.read().unwrap_or_else(PoisonError::into_inner);
-        let mut best = BinaryHeap::with_capacity(count + 1);
-        for (row, codes) in table.rows.iter().zip(table.codes.chunks_exact(self.dimensions)) {
-            if row.owner != owner
-                || row.expires <= now.micros()
-                || !row.terms.as_deref().is_none_or(fits)
-            {
-                continue;
+        let (mut best, query) = (
+            BinaryHeap::with_capacity(count + 1),
+            Vec::from_iter(query.into_iter().map(i16::from)),
+        );
+        dispatch!(Level::new(), _simd => {
+            for (row, codes) in table.rows.iter().zip(table.codes.chunks_exact(self.dimensions)) {
+                let is_there = row.owner == owner && row.expires > now.micros();
+                if !(is_there && row.terms.as_deref().is_none_or(fits)) {
+                    continue;
+                }
+                // At most 127 times the query's length, so a thousandth is fine enough and fits.
+                let found = ((dot(&query, codes) as f32 * row.scale * 1000.0) as i64, row.id);
+                if best.len() < count || best.peek().is_some_and(|Reverse(worst)| found > *worst) {
+                    best.push(Reverse(found));
+                    (best.len() > count).then(|| best.pop());
+                }
             }
-            // At most 127 times the query's length, so a thousandth is fine enough and fits.
-            let score =
-                (i8::dot(&query, codes).unwrap_or_default() as f32 * row.scale * 1000.0) as i64;
-            if best.len() < count
-                || best.peek().is_some_and(|Reverse(worst)| (score, row.id) > *worst)
-            {
-                best.push(Reverse((score, row.id)));
-                (best.len() > count).then(|| best.pop());
-            }
-        }
+        });
         best.into_sorted_vec().into_iter().map(|Reverse((_, id))| id).collect()
     }
 

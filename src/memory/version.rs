@@ -30,6 +30,15 @@ pub struct Version {
     pub ended: Option<End>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vector: Option<Vector>,
+    /// The id of the record of the call that revoked it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revoked_by: Option<String>,
+    /// That of the record of the rollback or the restore that last revoked it or took that back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub amended_by: Option<String>,
+    /// When such a record made it. A copy keeps the `written_at` of its source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restored_at: Option<Time>,
     /// The JSON as it was written.
     #[serde(skip)]
     pub value: Bytes,
@@ -43,13 +52,16 @@ pub struct Version {
 pub enum End {
     Deleted,
     Invalidated,
-    /// This is set on a version that had a value. The others are versions of their own.
+    /// These two are set on a version that had a value. The others are versions of their own.
     Revoked,
+    Erased,
 }
 
 impl Version {
+    pub const PREFIX: &str = "version/";
+
     pub(super) fn store_key(hash: &str, number: u64) -> String {
-        format!("version/{hash}/{number:020}")
+        format!("{}{hash}/{number:020}", Self::PREFIX)
     }
 
     pub(super) fn change(&self) -> Result<Change, Error> {
@@ -62,7 +74,7 @@ impl Version {
         })
     }
 
-    pub(super) fn decode(stored: &Bytes) -> Result<Self, Error> {
+    pub fn decode(stored: &Bytes) -> Result<Self, Error> {
         let end = memchr::memchr(b'\n', stored).ok_or(Error::Unavailable)?;
         let version = serde_json::from_slice(&stored.slice(..end)).or(Err(Error::Unavailable))?;
         Ok(Self { value: stored.slice(end + 1..), ..version })

@@ -15,7 +15,7 @@ use super::{
 use crate::call::{Author, Code, Mode, Provenance, Refusal};
 use crate::clock::Time;
 use crate::config::{Namespace, Tier};
-use crate::state::{Change, Error};
+use crate::state::{Change, Error, Withdrawn};
 use crate::sync::{Turn, lock};
 use crate::trace::Receipt;
 
@@ -206,6 +206,9 @@ impl Memory {
             provenance: provenance.into(),
             ended,
             vector: operation.vector.take(),
+            revoked_by: None,
+            amended_by: None,
+            restored_at: None,
             value: std::mem::take(&mut operation.value),
             is_stale: false,
         };
@@ -223,8 +226,11 @@ impl Memory {
         let mut changes = Vec::new();
         for Step { address, written, quarantined, blob, .. } in &mut batch.steps {
             let Some(version) = written else { continue };
-            if version.ended != Some(End::Revoked) {
-                Arc::make_mut(&mut version.provenance).record = receipt.id().to_owned();
+            match version.ended {
+                Some(End::Revoked) => {
+                    (version.revoked_by, version.amended_by) = (Some(receipt.id().to_owned()), None)
+                }
+                _ => Arc::make_mut(&mut version.provenance).record = receipt.id().to_owned(),
             }
             if let Some(scratch) = self.scratch.get(&address.namespace) {
                 lock(scratch).put(version.clone(), user);
@@ -241,11 +247,14 @@ impl Memory {
                 batch.before.insert(address.hash.clone(), (head, 0));
             }
         }
-        if !changes.is_empty() {
-            self.store.commit(changes, receipt, Time::now()).await?;
-        }
-        for version in batch.steps.iter().filter_map(|step| step.written.as_ref()) {
+        let written: Vec<_> = batch.steps.iter().filter_map(|step| step.written.as_ref()).collect();
+        self.store_versions(changes, &written, receipt).await?;
+        for version in written {
             self.index(version, batch.before.get(&version.hash).map(|(head, _)| head));
+            if version.ended == Some(End::Revoked) && !self.scratch.contains_key(&version.namespace)
+            {
+                self.ledger.note(Withdrawn::Version(version.reference().into()), receipt).await?;
+            }
         }
         Ok(())
     }

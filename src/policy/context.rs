@@ -97,7 +97,8 @@ impl Builder {
         put("checks", &mut |needs| {
             let needed = all_checks.iter().filter(|(name, _)| needs.of(name).is_some());
             let results = needed.filter_map(|(name, check)| {
-                let known = opening.and_then(|opening| opening.checks.get(name).copied());
+                let known = opening.map(|opening| opening.checks).or(item.checks.as_deref());
+                let known = known.and_then(|known| known.get(name).copied());
                 self.check(name, known.unwrap_or_else(|| checks::evaluate(check, item, declared)))
             });
             Some(record(results.collect()))

@@ -63,9 +63,17 @@ pub fn decide(question: &Question<'_>, policies: &PolicySet, now: Time) -> Verdi
     others.fold(rounded_down, |verdict, round_up| verdict.and(judge(round_up).0))
 }
 
+/// The same for what an agent sends, which may be a filter.
+pub fn decide_request(question: &Question<'_>, policies: &PolicySet, now: Time) -> Verdict {
+    let is_filter = matches!(question.subject.action, Action::Read | Action::Delete);
+    let sanitized =
+        (is_filter && !question.dlp.is_empty()).then(|| as_if_written(question, policies, now));
+    sanitized.flatten().into_iter().fold(decide(question, policies, now), Verdict::and)
+}
+
 /// The sanitizing that a `write` of this content would get, permitted or not. A filter has to get
 /// the same, or it would not match what was stored.
-pub fn as_if_written(question: &Question<'_>, policies: &PolicySet, now: Time) -> Option<Verdict> {
+fn as_if_written(question: &Question<'_>, policies: &PolicySet, now: Time) -> Option<Verdict> {
     let subject = &Subject { action: Action::Write, ..question.subject.clone() };
     let slice = policies.slice(&subject.action, &subject.resource)?;
     let ((principal, entities), mut builder) =

@@ -5,22 +5,48 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::config::{Config, LOCK_FILE};
+use serde::{Deserialize, Serialize};
+
+use super::PolicySet;
+use crate::config::{Config, LOCK_FILE, Lock};
 use crate::source::{Problem, Source};
 
 /// Links are followed, so this also ends a loop of them.
 const MAX_DEPTH: usize = 16;
 
+/// A policy folder's content. With the config's text it is what is kept of a policy version.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Written {
+    /// Each with its path below the folder.
+    policies: Vec<(String, Source)>,
+    lock: Lock,
+}
+
+impl Written {
+    pub fn read(config: &Config) -> Result<Self, Problem> {
+        match config.policies_named || config.policies.try_exists().unwrap_or(true) {
+            true => Self::in_folder(&config.policies),
+            false => Ok(Self { policies: Vec::new(), lock: Lock::default() }),
+        }
+    }
+
+    pub fn in_folder(folder: &Path) -> Result<Self, Problem> {
+        Ok(Self { policies: read_sources(folder)?, lock: Lock::read(folder)? })
+    }
+
+    pub fn compile(&self, config: &Config) -> Result<PolicySet, Vec<Problem>> {
+        let pinned = config.pinned_by(self.lock.clone()).map_err(|problem| vec![problem])?;
+        PolicySet::compile(&pinned, &self.policies)
+    }
+}
+
 /// Every `*.cedar` file below the policy folder, in order, with its path from there.
-pub fn read_sources(config: &Config) -> Result<Vec<(String, Source)>, Problem> {
-    let files = list(config).map_err(|error| {
-        Problem::error(format!(
-            "cannot read the policies in {}: {error}",
-            config.policies.display()
-        ))
+fn read_sources(folder: &Path) -> Result<Vec<(String, Source)>, Problem> {
+    let files = list(folder).map_err(|error| {
+        Problem::error(format!("cannot read the policies in {}: {error}", folder.display()))
     })?;
     let read = |(path, _): &(PathBuf, Metadata)| {
-        let relative = path.strip_prefix(&config.policies).unwrap_or(path);
+        let relative = path.strip_prefix(folder).unwrap_or(path);
         Ok((relative.display().to_string(), Source::read(path)?))
     };
     files.iter().filter(|(path, _)| !path.ends_with(LOCK_FILE)).map(read).collect()
@@ -40,15 +66,17 @@ impl Stamp {
             let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
             (path, file.ino(), file.len(), times)
         };
-        Self(list(config).map(|files| files.into_iter().map(stamp).collect()).map_err(|e| e.kind()))
+        Self(
+            list(&config.policies)
+                .map(|files| files.into_iter().map(stamp).collect())
+                .map_err(|e| e.kind()),
+        )
     }
 }
 
-fn list(config: &Config) -> io::Result<Vec<(PathBuf, Metadata)>> {
+fn list(folder: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
     let mut files = Vec::new();
-    if config.policies_named || config.policies.try_exists()? {
-        walk(&config.policies, 0, &mut files)?;
-    }
+    walk(folder, 0, &mut files)?;
     files.sort_by(|(a, _), (b, _)| a.cmp(b));
     Ok(files)
 }

@@ -12,11 +12,13 @@ mod schema;
 
 use std::collections::{BTreeMap, HashMap};
 
-pub use decide::{Opening, Question, as_if_written, could_allow, decide};
-pub use files::{Stamp, read_sources};
+pub use decide::{Opening, Question, could_allow, decide, decide_request};
+pub use files::{Stamp, Written};
 pub use schema::schema_text;
 
-use crate::call::{Action, Name, Resource};
+use smol_str::SmolStr;
+
+use crate::call::{Action, Name, Resource, Subject};
 use crate::config::{Agent, Check, Config, Protocol, Store, ToolConfig, Upstream};
 use crate::segment::sha256;
 use crate::source::{Problem, Source};
@@ -29,6 +31,8 @@ use schema::{Model, Situation};
 #[derive(Debug)]
 pub struct PolicySet {
     version: Name,
+    /// What it was loaded from.
+    written: Option<Written>,
     rules: Vec<Rule>,
     /// Cedar tries every policy that it is given, so each situation gets only its own.
     slices: HashMap<(Action, Resource), Slice>,
@@ -53,10 +57,8 @@ struct Slice {
 impl PolicySet {
     /// Reads and compiles the config's policy folder, with its lock file.
     pub fn load(config: &Config) -> Result<Self, Vec<Problem>> {
-        let (sources, pinned) = read_sources(config)
-            .and_then(|sources| Ok((sources, config.pinned()?)))
-            .map_err(|problem| vec![problem])?;
-        let set = Self::compile(&pinned, &sources)?;
+        let written = Written::read(config).map_err(|problem| vec![problem])?;
+        let set = Self { written: Some(written.clone()), ..written.compile(config)? };
         let named = config
             .limits
             .iter()
@@ -114,6 +116,7 @@ impl PolicySet {
         Ok(Self {
             limits_read: windowed.map(|limit| limit.id.clone()).filter(is_read).collect(),
             version,
+            written: None,
             rules,
             slices,
             entities: Hierarchy::new(entities),
@@ -126,6 +129,26 @@ impl PolicySet {
     /// A digest of all that decides. Comments, layout and encoding do not change it.
     pub fn version(&self) -> &Name {
         &self.version
+    }
+
+    pub fn written(&self) -> Option<&Written> {
+        self.written.as_ref()
+    }
+
+    pub fn check(&self, name: &str) -> Option<&Check> {
+        self.checks.get(name)
+    }
+
+    /// The parts of the context that the rules for a call may read, such as `["input", "to"]`.
+    /// `None` if the set does not know its action or its resource.
+    pub fn reads(&self, subject: &Subject) -> Option<Vec<&[SmolStr]>> {
+        let (slice, (principal, entities)) = self
+            .slice(&subject.action, &subject.resource)
+            .zip(self.entities.of(&subject.caller))?;
+        let rules = slice.rules.iter().filter_map(|&index| self.rules.get(index));
+        let rules = rules
+            .filter(|rule| !rule.shadow && rule::in_scope(&rule.principal, &principal, &entities));
+        Some(rules.flat_map(|rule| &rule.reads).map(|read| &*read.path).collect())
     }
 
     pub fn len(&self) -> usize {

@@ -116,6 +116,7 @@ pub(super) fn status(code: Code) -> StatusCode {
         | Code::UnknownTool
         | Code::ToolChanged
         | Code::Protected
+        | Code::Contained
         | Code::NotOwner
         | Code::MissingFact
         | Code::ForbiddenOrigin => StatusCode::FORBIDDEN,
@@ -126,6 +127,7 @@ pub(super) fn status(code: Code) -> StatusCode {
         | Code::Invalidated
         | Code::Revoked
         | Code::Quarantined
+        | Code::Erased
         | Code::UnknownApproval
         | Code::UnknownMethod
         | Code::UnknownSession

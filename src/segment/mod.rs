@@ -57,7 +57,40 @@ impl Folder {
     /// How far the log is known to have been synced: where it stood at the last start, roll or
     /// clean stop. Nothing before it can be a torn write.
     pub fn mark(&self) -> io::Result<Position> {
-        let text = match fs::read(self.path.join("mark")) {
+        self.position("mark")
+    }
+
+    fn set_mark(&self, at: Position) -> io::Result<()> {
+        self.set_position("mark", at)
+    }
+
+    /// The oldest segment that counts, in a log whose older ones have been let go.
+    pub fn first(&self) -> io::Result<u64> {
+        self.position("first").map(|at| at.segment)
+    }
+
+    pub fn set_first(&self, segment: u64) -> io::Result<()> {
+        self.set_position("first", Position { segment, offset: 0 })
+    }
+
+    /// Deletes the segments before this one, the oldest first.
+    pub fn remove_before(&self, first: u64) -> io::Result<()> {
+        for segment in self.segments()?.into_iter().take_while(|segment| *segment < first) {
+            fs::remove_file(self.file(segment))?;
+            sync_parent(&self.file(segment))?;
+        }
+        Ok(())
+    }
+
+    /// Each segment with its length, the oldest first.
+    pub fn sizes(&self) -> io::Result<Vec<(u64, u64)>> {
+        let size = |segment| Ok((segment, self.file(segment).metadata()?.len()));
+        self.segments()?.into_iter().map(size).collect()
+    }
+
+    fn position(&self, name: &str) -> io::Result<Position> {
+        let path = self.path.join(name);
+        let text = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Position::default()),
             other => other?,
         };
@@ -66,14 +99,13 @@ impl Folder {
             let (segment, offset) = std::str::from_utf8(payload).ok()?.split_once(' ')?;
             Some(Position { segment: segment.parse().ok()?, offset: offset.parse().ok()? })
         };
-        let path = self.path.join("mark");
         parse().ok_or_else(|| io::Error::other(format!("{} is damaged", path.display())))
     }
 
-    fn set_mark(&self, Position { segment, offset }: Position) -> io::Result<()> {
+    fn set_position(&self, name: &str, Position { segment, offset }: Position) -> io::Result<()> {
         let mut line = Vec::new();
         push_line(&mut line, format!("{segment} {offset}").as_bytes());
-        write_durably(&self.path.join("mark"), &line)
+        write_durably(&self.path.join(name), &line)
     }
 }
 

@@ -2,7 +2,9 @@
 
 mod activity;
 mod admin;
+mod backup;
 mod detach;
+mod housekeeping;
 mod listener;
 mod memory;
 mod node;
@@ -19,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use admin::Unattended;
+pub use backup::{Restoring, check as check_backup};
 
 use crate::config::Config;
 use crate::identity::{Client, Identity};
@@ -79,7 +82,7 @@ impl Server {
         let identity =
             Identity::new(config.clone(), Layout(config.data_dir.clone()).admin_token())?;
         identity.reread().into_iter().next().map_or(Ok(()), Err)?;
-        let channels = notify::channels(&config.approvals)?;
+        let channels = notify::channels(&config)?;
         let data = DataFolder::open(&config.data_dir)?;
         let agents = Listener::bind(config.listen, config.tls.as_ref(), config.http)?;
         let admin = Listener::bind(config.admin_listen, config.admin_tls.as_ref(), config.http)?;
@@ -100,7 +103,8 @@ impl Server {
             node: node.clone(),
         });
 
-        upkeep::start(&serving, stamp)?;
+        runtime.block_on(housekeeping::start(&node));
+        upkeep::start(&serving, stamp, runtime.handle())?;
         memory::start(&node);
         let slack = notify::start(&node, channels);
         let router = admin::router(&serving, slack);
@@ -146,7 +150,7 @@ impl Server {
                 () = hurry => {}
                 () = tokio::time::sleep(node.config.http.drain_timeout) => tracing::warn!("the drain timed out"),
             }
-            let closed = async { tokio::join!(memory::stop(node), front.close()) };
+            let closed = async { tokio::join!(memory::stop(node), node.gateway.evidence.flush(), front.close()) };
             let _ = tokio::time::timeout(Duration::from_secs(3), closed).await;
         });
         runtime.shutdown_timeout(Duration::from_secs(1));

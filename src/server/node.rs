@@ -1,25 +1,29 @@
 //! A data folder with all that is kept in it opened. A gateway serves from it, and so does a
 //! command that finds none running.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use tokio_util::sync::CancellationToken;
 
+use super::housekeeping::{Horizon, Space};
 use crate::approval::Approvals;
 use crate::clock::Time;
 use crate::config::Config;
 use crate::dlp::Scanner;
+use crate::evidence::Evidence;
 use crate::gateway::{Gateway, Held, Refusals};
 use crate::handles::Vault;
 use crate::identity::Identity;
+use crate::incident::Scene;
 use crate::keys::DataFolder;
 use crate::limits::{Limits, Rebuild, Replies};
 use crate::memory::Memory;
 use crate::policy::PolicySet;
-use crate::session::{Sessions, Suspensions};
+use crate::session::{Containments, Sessions, Suspensions};
 use crate::source::Problem;
-use crate::state::{Embedded, Store};
+use crate::state::{Embedded, Ledger, Store};
 use crate::stores::Register;
 use crate::telemetry::Telemetry;
 use crate::trace::{Checked, Trace};
@@ -30,10 +34,27 @@ pub(super) struct Node {
     pub identity: Arc<Identity>,
     pub gateway: Arc<Gateway>,
     pub store: Arc<dyn Store>,
-    embedded: Arc<Embedded>,
+    pub scene: Arc<Scene>,
+    pub embedded: Arc<Embedded>,
+    pub space: Space,
+    /// The time that deleting by age goes by.
+    pub horizon: Horizon,
 }
 
 impl Node {
+    /// For a command. No call is decided, and a broken policy must not stand between an operator
+    /// and the kill switch.
+    pub async fn open_unattended(config: &Config, data: DataFolder) -> Result<Self, Problem> {
+        let bare = || PolicySet::compile(&config.pinned().unwrap_or_else(|_| config.clone()), &[]);
+        let policies = PolicySet::load(config).or_else(|_| bare());
+        let policies = policies.map_err(|problems| {
+            Problem::error(problems.iter().map(Problem::brief).collect::<String>())
+        })?;
+        let config = Arc::new(config.clone());
+        let identity = Identity::new(config.clone(), data.layout.admin_token())?;
+        Self::open(config, data, identity, policies, Telemetry::without_spans()).await
+    }
+
     pub async fn open(
         config: Arc<Config>,
         data: DataFolder,
@@ -42,6 +63,7 @@ impl Node {
         telemetry: Telemetry,
     ) -> Result<Self, Problem> {
         let unreadable = |error| Problem::error(format!("cannot read the journal: {error}"));
+        let space = Space::open(&data.layout, config.trace);
         let (scanner, keys, checked) =
             (Scanner::new(&config.dlp)?, data.keys.clone(), Checked::read(&data)?);
         let (embedded, torn) =
@@ -52,17 +74,35 @@ impl Node {
         let approvals = Approvals::open(store.clone(), limits.clone()).await.map_err(unreadable)?;
         limits.restore(&rebuild(&config, &data, &approvals))?;
         identity.issued.load(&*store).await.map_err(unreadable)?;
+        let ledger = Arc::new(Ledger::open(
+            data.layout.erasures(),
+            config.incidents.ledger_file.as_deref(),
+            keys.clone(),
+        )?);
         let gateway = Gateway {
             config: config.clone(),
             policies: ArcSwap::from_pointee(policies),
             scanner,
             vault: Vault::new(store.clone(), keys.clone(), config.handles),
-            memory: Memory::new(config.clone(), keys.clone(), store.clone(), data.layout.blobs()),
+            memory: Memory::new(
+                config.clone(),
+                keys.clone(),
+                store.clone(),
+                data.layout.blobs(),
+                ledger.clone(),
+            ),
             register: Register::new(store.clone(), keys.clone()),
             sessions: Sessions::open(store.clone(), config.sessions.retention)
                 .await
                 .map_err(unreadable)?,
             suspensions: Suspensions::open(store.clone()).await.map_err(unreadable)?,
+            containments: Containments::open(store.clone()).await.map_err(unreadable)?,
+            evidence: Evidence::new(
+                store.clone(),
+                config.incidents.clone(),
+                telemetry.metrics.clone(),
+            )
+            .into(),
             approvals,
             held: Held::new(&config),
             limits,
@@ -79,18 +119,21 @@ impl Node {
         data.finish_setup()?;
         // The first start has just made the admin token.
         identity.reread();
-        Ok(Self {
-            config,
-            data,
-            identity: identity.into(),
-            gateway: gateway.into(),
-            store,
-            embedded,
-        })
+        let (identity, gateway) = (Arc::new(identity), Arc::new(gateway));
+        let scene = Scene::new(
+            gateway.clone(),
+            store.clone(),
+            identity.clone(),
+            ledger,
+            data.layout.clone(),
+        )
+        .into();
+        let horizon = Horizon::open(data.layout.clock());
+        Ok(Self { config, data, identity, gateway, store, scene, embedded, space, horizon })
     }
 
-    pub fn save_ledger(&self) -> Result<(), Problem> {
-        rebuild(&self.config, &self.data, &self.gateway.approvals).save()
+    pub fn save_ledger(&self, file: PathBuf) -> Result<(), Problem> {
+        rebuild(&self.config, &self.data, &self.gateway.approvals).save(file)
     }
 
     pub fn forget_expired(&self, now: Time) {

@@ -4,20 +4,24 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio::runtime::Handle;
+
 use super::{Node, Serving};
-use crate::clock::Time;
 use crate::policy::{PolicySet, Stamp};
 use crate::source::Problem;
 use crate::trace::{Event, Stored};
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const FORGET_EVERY: Duration = Duration::from_secs(60);
-const PURGE_EVERY: Duration = Duration::from_secs(3600);
 
 /// `loaded` is the policy folder as it was before the set in force was read.
-pub(super) fn start(serving: &Arc<Serving>, loaded: Stamp) -> Result<(), Problem> {
+pub(super) fn start(
+    serving: &Arc<Serving>,
+    loaded: Stamp,
+    runtime: &Handle,
+) -> Result<(), Problem> {
     let node = &serving.node;
-    announce(node, &node.gateway.policies.load());
+    runtime.block_on(announce(node, &node.gateway.policies.load()));
     let spawn = |name: &str, work: Box<dyn FnOnce(&Serving) + Send>| {
         let serving = serving.clone();
         let thread = std::thread::Builder::new()
@@ -26,21 +30,14 @@ pub(super) fn start(serving: &Arc<Serving>, loaded: Stamp) -> Result<(), Problem
             .spawn(move || work(&serving));
         thread.map(drop).map_err(|error| Problem::error(format!("cannot start a thread: {error}")))
     };
-    spawn("reload", Box::new(|serving| watch_files(serving, loaded)))?;
+    let runtime = runtime.clone();
+    spawn("reload", Box::new(move |serving| watch_files(serving, loaded, &runtime)))?;
     spawn("ledger", Box::new(|serving| keep_books(&serving.node)))?;
     if !node.data.is_new {
         spawn("verify", Box::new(|serving| verify_trace(&serving.node)))?;
     }
-    let (node, identity) = (node.clone(), node.identity.clone());
+    let identity = node.identity.clone();
     tokio::spawn(async move { identity.follow_keys().await });
-    tokio::spawn(async move {
-        loop {
-            tokio::time::sleep(PURGE_EVERY).await;
-            let purged = node.store.purge(Time::now()).await.ok();
-            let _ = node.gateway.memory.sweep_blobs(Time::now()).await;
-            tracing::debug!(purged, "forgot expired entries");
-        }
-    });
     Ok(())
 }
 
@@ -50,12 +47,12 @@ fn keep_books(node: &Node) {
     while !node.gateway.draining.is_cancelled() {
         std::thread::sleep(LOOK_EVERY);
         if forgot.elapsed() > FORGET_EVERY {
-            node.forget_expired(Time::now());
+            node.forget_expired(node.horizon.now());
             forgot = Instant::now();
         }
         let newest = node.data.layout.trace().mark().map_or(saved_at, |mark| mark.segment);
         if std::mem::replace(&mut saved_at, newest) != newest
-            && let Err(problem) = node.save_ledger()
+            && let Err(problem) = node.save_ledger(node.data.layout.ledger())
         {
             tracing::warn!(
                 problem = problem.brief(),
@@ -65,7 +62,11 @@ fn keep_books(node: &Node) {
     }
 }
 
-fn watch_files(Serving { node, front, certificates, .. }: &Serving, mut loaded: Stamp) {
+fn watch_files(
+    Serving { node, front, certificates, .. }: &Serving,
+    mut loaded: Stamp,
+    runtime: &Handle,
+) {
     let (mut previous, mut complaints) = (loaded.clone(), Vec::new());
     while !node.gateway.draining.is_cancelled() {
         std::thread::sleep(LOOK_EVERY);
@@ -75,7 +76,7 @@ fn watch_files(Serving { node, front, certificates, .. }: &Serving, mut loaded: 
         if stamp != loaded && stamp == previous {
             let result = PolicySet::load(&node.config);
             if Stamp::take(&node.config) == stamp {
-                apply(node, result);
+                runtime.block_on(apply(node, result));
                 loaded = stamp.clone();
             }
         }
@@ -92,12 +93,12 @@ fn watch_files(Serving { node, front, certificates, .. }: &Serving, mut loaded: 
     }
 }
 
-fn apply(node: &Node, result: Result<PolicySet, Vec<Problem>>) {
+async fn apply(node: &Node, result: Result<PolicySet, Vec<Problem>>) {
     let gateway = &node.gateway;
     gateway.telemetry.metrics.reloaded(result.is_ok());
     match result {
         Ok(policies) => {
-            announce(node, &policies);
+            announce(node, &policies).await;
             gateway.policies.store(Arc::new(policies));
         }
         Err(problems) => {
@@ -117,7 +118,7 @@ fn apply(node: &Node, result: Result<PolicySet, Vec<Problem>>) {
     }
 }
 
-fn announce(node: &Node, policies: &PolicySet) {
+async fn announce(node: &Node, policies: &PolicySet) {
     for problem in policies.warnings().iter().map(Problem::brief) {
         tracing::warn!(problem, "a policy may not do what it seems to");
     }
@@ -126,16 +127,34 @@ fn announce(node: &Node, policies: &PolicySet) {
         policies = policies.len(),
         "policies loaded"
     );
-    node.gateway.trace.event(Event::PolicyLoaded {
+    let event = || Event::PolicyLoaded {
         policy_version: policies.version().clone(),
         policies: policies.len(),
-    });
+    };
+    let kept = match node.gateway.trace.commit_event(event()).await {
+        Ok(receipt) => node.scene.keep_policies(policies, &receipt).await,
+        Err(refusal) => {
+            node.gateway.trace.event(event());
+            Err(refusal.into())
+        }
+    };
+    if let Err(error) = kept {
+        tracing::warn!(%error, "cannot keep this policy version for replays");
+    }
 }
 
 /// A start checks only the newest segment, so that it is quick whatever the trace's size.
 fn verify_trace(node: &Node) {
-    let verified = Stored::open(node.data.layout.trace())
-        .and_then(|stored| stored.verify(node.gateway.trace.verifier(), None));
+    let verified = loop {
+        let open = || Stored::open(node.data.layout.trace());
+        let verified = open()
+            .map(|stored| (stored.first(), stored.verify(node.gateway.trace.verifier(), None)));
+        match verified {
+            // It was pruned under our hands.
+            Ok((first, Err(_))) if open().is_ok_and(|now| now.first() != first) => {}
+            verified => break verified.and_then(|(_, verified)| verified),
+        }
+    };
     match verified {
         Ok(walk) => tracing::info!(records = walk.checkpoint().size, "the trace verifies"),
         Err(fault) => {

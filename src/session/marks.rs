@@ -157,6 +157,36 @@ impl Sessions {
         self.change(session, Change::delete([PREFIX, session].concat()), None, receipt).await
     }
 
+    /// Forgets whom the sessions of some end user were for. Gives how many there are.
+    pub async fn forget_user(
+        &self,
+        is_meant: impl Fn(&str) -> bool,
+        receipt: Option<&Receipt>,
+    ) -> Result<usize, Error> {
+        let (mut pages, mut count) = (self.store.pages(PREFIX, Time::default()), 0);
+        while let Some(page) = pages.next().await? {
+            for (key, entry) in page {
+                let is_theirs = entry.parse::<Marks>()?.user.is_some_and(|user| is_meant(&user));
+                count += usize::from(is_theirs);
+                let Some((session, receipt)) =
+                    key.strip_prefix(PREFIX).map(String::from).zip(receipt).filter(|_| is_theirs)
+                else {
+                    continue;
+                };
+                let (kept, _turn) = self.load(&session).await?;
+                let kept = kept.map(|(marks, expires)| {
+                    (Arc::new(Marks { user: None, ..Marks::clone(&marks) }), expires)
+                });
+                let change = match &kept {
+                    Some((marks, expires)) => Change::put(key, marks, Some(*expires))?,
+                    None => Change::delete(key),
+                };
+                self.change(&session, change, kept, receipt).await?;
+            }
+        }
+        Ok(count)
+    }
+
     pub fn visit(&self, agent: Name, marks: Marks) -> Visit {
         let marks = Arc::new(marks);
         lock(&self.visits).entry(agent.clone()).or_default().push(marks.clone());

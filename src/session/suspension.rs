@@ -33,6 +33,9 @@ pub struct Suspension {
     pub operator: Name,
     pub comment: Option<String>,
     pub record: String,
+    /// The `seq` that names an incident, if containing it was the cause.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incident: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -58,21 +61,26 @@ impl Suspensions {
         self.all.load().contains_key(of)
     }
 
-    /// It is in force before it is stored, and stays so if storing fails.
-    pub async fn suspend(&self, suspension: Suspension, receipt: &Receipt) -> Result<(), Error> {
+    /// They are in force before they are stored, and stay so if storing fails.
+    pub async fn suspend(
+        &self,
+        suspensions: Vec<Suspension>,
+        receipt: &Receipt,
+    ) -> Result<(), Error> {
         let _turn = self.changing.lock().await;
-        let (change, mut all) = (Change::put(key(&suspension.of), &suspension, None)?, self.copy());
-        all.insert(suspension.of.clone(), suspension);
+        let changes = suspensions.iter().map(|it| Change::put(key(&it.of), it, None));
+        let (changes, mut all) = (changes.collect::<Result<_, _>>()?, self.copy());
+        all.extend(suspensions.into_iter().map(|it| (it.of.clone(), it)));
         self.all.store(all.into());
         self.changed.notify_waiters();
-        self.store.write(change, receipt).await
+        self.store.apply(changes, receipt).await
     }
 
-    pub async fn resume(&self, of: &Suspended, receipt: &Receipt) -> Result<(), Error> {
+    pub async fn resume(&self, these: &[Suspended], receipt: &Receipt) -> Result<(), Error> {
         let _turn = self.changing.lock().await;
-        self.store.write(Change::delete(key(of)), receipt).await?;
+        self.store.apply(these.iter().map(|of| Change::delete(key(of))).collect(), receipt).await?;
         let mut all = self.copy();
-        all.remove(of);
+        these.iter().for_each(|of| drop(all.remove(of)));
         self.all.store(all.into());
         Ok(())
     }

@@ -68,8 +68,17 @@ async fn scans_are_ordered_and_skip_what_is_gone(store: &dyn Store) {
     assert_eq!(scan("", 9, 19).await, ["s/a", "s/aa", "s/c", "s/d"]);
     assert_eq!(scan("s/a", 1, 20).await, ["s/c"]);
     assert_eq!(get(store, "s/aa", 20).await, None);
-    assert_eq!(store.purge(at(19)).await, Ok(0));
-    assert_eq!(store.purge(at(20)).await, Ok(1));
+    assert_eq!(store.purge(at(19)).await.unwrap().entries, 0);
+    assert_eq!(store.purge(at(20)).await.unwrap().entries, 1);
+}
+
+async fn compaction_keeps_values_and_revisions(store: &dyn Store) {
+    let before = get(store, "a/1", 30).await;
+    let writes =
+        join_all((0..50).map(|_| commit(store, vec![put("c", "v", Condition::None, None)])));
+    tokio::join!(store.compact(), writes).0.unwrap();
+    assert_eq!(get(store, "a/1", 30).await, before);
+    assert_eq!(get(store, "s/aa", 19).await, None);
 }
 
 async fn everything_is_still_there(store: &dyn Store) {
@@ -89,8 +98,10 @@ async fn the_embedded_store_keeps_the_contract() {
     a_batch_is_all_or_nothing(&store).await;
     a_counter_never_passes_its_limit(&store).await;
     scans_are_ordered_and_skip_what_is_gone(&store).await;
-    store.close();
     assert!(data.layout.journal().segments().unwrap().len() > 2);
+    compaction_keeps_values_and_revisions(&store).await;
+    store.close();
+    assert!(!data.layout.journal().file(2).exists());
     for delete_index in [false, true] {
         if delete_index {
             std::fs::remove_dir_all(data.layout.index()).unwrap();

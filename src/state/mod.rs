@@ -4,6 +4,7 @@
 //! encrypted by the store.
 
 mod embedded;
+mod ledger;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -11,6 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use embedded::Embedded;
+pub use ledger::{Erased, Ledger, Line, Needle, Withdrawn};
 
 use crate::call::{Code, Executed, Refusal};
 use crate::clock::Time;
@@ -45,8 +47,40 @@ pub trait Store: Send + Sync + std::fmt::Debug {
     async fn commit(&self, changes: Vec<Change>, receipt: &Receipt, now: Time)
     -> Result<(), Error>;
 
-    /// Forgets the entries whose time has passed, and counts them.
-    async fn purge(&self, now: Time) -> Result<usize, Error>;
+    /// Forgets the entries whose time has passed.
+    async fn purge(&self, now: Time) -> Result<Purged, Error>;
+
+    /// Leaves nothing of the values that have been replaced, deleted or purged.
+    async fn compact(&self) -> Result<(), Error>;
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Purged {
+    pub entries: usize,
+    /// What the other entries take as they are stored.
+    pub bytes_left: u64,
+}
+
+/// A walk over the entries that have some prefix, a few megabytes at a time.
+#[derive(Debug)]
+pub struct Pages<'a> {
+    store: &'a dyn Store,
+    prefix: String,
+    after: String,
+    size: usize,
+    now: Time,
+}
+
+impl Pages<'_> {
+    pub async fn next(&mut self) -> Result<Option<Vec<(String, Entry)>>, Error> {
+        let page =
+            self.store.scan(self.prefix.clone(), self.after.clone(), self.size, self.now).await?;
+        let Some((last, _)) = page.last() else { return Ok(None) };
+        let largest = page.iter().map(|(_, entry)| entry.value.len()).max().unwrap_or_default();
+        (self.after, self.size) =
+            (last.clone(), ((4 << 20) / (largest + 1)).clamp(1, (self.size * 4).min(1000)));
+        Ok(Some(page))
+    }
 }
 
 /// Entries whose values are JSON.
@@ -57,13 +91,20 @@ impl dyn Store + '_ {
     }
 
     pub async fn read_all<T: DeserializeOwned>(&self, prefix: &str) -> Result<Vec<T>, Error> {
-        let (mut all, mut after) = (Vec::new(), String::new());
-        loop {
-            let page = self.scan(prefix.to_owned(), after, 1000, Time::now()).await?;
-            let Some((last, _)) = page.last() else { return Ok(all) };
-            after = last.clone();
+        let (mut all, mut pages) = (Vec::new(), self.pages(prefix, Time::now()));
+        while let Some(page) = pages.next().await? {
             page.iter().try_for_each(|(_, entry)| entry.parse().map(|value| all.push(value)))?;
         }
+        Ok(all)
+    }
+
+    pub fn pages(&self, prefix: &str, now: Time) -> Pages<'_> {
+        Pages { store: self, prefix: prefix.to_owned(), after: String::new(), size: 16, now }
+    }
+
+    /// The same as `commit`, where there may be nothing to change.
+    pub async fn apply(&self, changes: Vec<Change>, receipt: &Receipt) -> Result<(), Error> {
+        if changes.is_empty() { Ok(()) } else { self.commit(changes, receipt, Time::now()).await }
     }
 
     pub async fn write(&self, change: Change, receipt: &Receipt) -> Result<(), Error> {

@@ -1,11 +1,14 @@
 //! Chroma's v2 API. Items are columns of parallel lists, and every write to one merges.
 
+use std::collections::BTreeMap;
+
+use serde_json::value::RawValue;
 use serde_json::{Value as Json, json};
 
 use super::plan::{given, json, list, string};
 use super::{
-    Adapter, Collection, Errand, Form, PAGE, Plan, Request, Row, Select, Wanted, When, decode,
-    encode, malformed, unknown_route,
+    Adapter, Collection, Errand, Form, PAGE, Placing, Plan, Request, Row, Select, Wanted, When,
+    decode, encode, joined, malformed, members_of, unknown_route,
 };
 use crate::call::{Action, Refusal};
 use crate::json::{Type, Value};
@@ -131,6 +134,49 @@ impl Adapter for Chroma {
             }
         };
         vec![Errand::post(format!("{}/get", collection.path), body)]
+    }
+
+    /// An upsert merges. A null takes a key of the metadata away, and nothing takes a document away.
+    fn put_back(&self, collection: &Collection, items: &[Placing<'_>]) -> Vec<Errand> {
+        fn piece<'a>(json: Option<&'a str>, name: &str) -> &'a str {
+            members_of(json.unwrap_or_default()).get(name).map_or("null", |it| it.get())
+        }
+        let loses = |item: &Placing<'_>, name| {
+            piece(item.value, name) == "null" && piece(item.present, name) != "null"
+        };
+        let gone: Vec<_> = items
+            .iter()
+            .filter(|it| it.value.is_none() || loses(it, "document") || loses(it, "uri"))
+            .map(|it| it.key)
+            .collect();
+        let kept: Vec<_> = items.iter().filter(|it| it.value.is_some()).collect();
+        let metadata = |item: &&Placing<'_>| {
+            let now =
+                members_of(piece(item.present.filter(|_| !gone.contains(&item.key)), "metadata"));
+            let mut all: BTreeMap<_, _> =
+                now.into_keys().map(|name| (name, RawValue::NULL)).collect();
+            all.append(&mut members_of(piece(item.value, "metadata")));
+            serde_json::to_string(&Some(all).filter(|all| !all.is_empty())).unwrap_or_default()
+        };
+        let upsert = format!(
+            r#"{{"ids":{},"embeddings":{},"documents":{},"uris":{},"metadatas":{}}}"#,
+            joined(kept.iter().map(|it| json!(it.key).to_string())),
+            joined(kept.iter().map(|it| it.vector.unwrap_or("null"))),
+            joined(kept.iter().map(|it| piece(it.value, "document"))),
+            joined(kept.iter().map(|it| piece(it.value, "uri"))),
+            joined(kept.iter().map(metadata)),
+        );
+        let each = [
+            ("delete", json!({ "ids": gone }).to_string(), gone.len()),
+            ("upsert", upsert, kept.len()),
+        ];
+        let each = each.into_iter().filter(|(.., count)| *count > 0);
+        each.map(|(route, body, _)| Errand::post(format!("{}/{route}", collection.path), body))
+            .collect()
+    }
+
+    fn has_pieces(&self) -> bool {
+        true
     }
 
     fn catalogue(&self, database: Option<&str>) -> Option<Errand> {

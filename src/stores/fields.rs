@@ -27,16 +27,30 @@ pub struct Print(BTreeMap<String, String>);
 
 impl Fields {
     pub(super) fn of(pieces: &[Piece<'_>]) -> Option<Self> {
+        Self::of_texts(pieces.iter().map(|(name, value)| (*name, value.raw())))
+    }
+
+    /// Of a value as [`super::Row::json`] gives it.
+    pub fn of_json(json: &str, has_pieces: bool) -> Option<Self> {
+        match has_pieces {
+            true => {
+                Self::of_texts(super::members_of(json).iter().map(|(name, it)| (&**name, it.get())))
+            }
+            false => Self::of_texts([("", json)].into_iter()),
+        }
+    }
+
+    fn of_texts<'a>(pieces: impl Iterator<Item = (&'a str, &'a str)>) -> Option<Self> {
         let mut fields = BTreeMap::new();
-        for (piece, value) in pieces {
-            match serde_json::from_str(value.raw()).ok()? {
+        for (piece, json) in pieces {
+            match serde_json::from_str(json).ok()? {
                 Json::Object(members) => {
                     fields.extend(
                         members.into_iter().map(|(name, value)| (format!("{piece}/{name}"), value)),
                     );
                 }
                 Json::Null => {}
-                value => drop(fields.insert((*piece).to_owned(), value)),
+                value => drop(fields.insert(piece.to_owned(), value)),
             }
         }
         Some(Self(fields))

@@ -7,8 +7,8 @@ use serde_json::{Value as Json, json};
 
 use super::plan::{Piece, list, string};
 use super::{
-    Adapter, Collection, Errand, Form, Plan, Request, Row, Select, Wanted, When, malformed,
-    unknown_route,
+    Adapter, Collection, Errand, Form, Placing, Plan, Request, Row, Select, Wanted, When,
+    malformed, unknown_route,
 };
 use crate::call::{Action, Refusal};
 use crate::config::Store;
@@ -142,6 +142,44 @@ impl Adapter for Graph {
     /// Only the whole graph has the relations of an entity that is gone.
     fn fetch(&self, _: &Collection, _: Wanted<'_>, _: bool) -> Vec<Errand> {
         vec![Errand::post("read_graph".into(), json!({}))]
+    }
+
+    /// What depends on an entity goes before it, and comes after it.
+    fn put_back(&self, _: &Collection, items: &[Placing<'_>]) -> Vec<Errand> {
+        let call = |tool: &str, sort: &str, shape: fn(Json) -> Json| {
+            let (.., name) = TOOLS.iter().find(|(name, ..)| *name == tool)?;
+            let of_sort = items.iter().filter(|it| it.key.starts_with(&format!("[\"{sort}\"")));
+            let values = of_sort
+                .filter_map(|it| if tool.starts_with("delete") { it.present } else { it.value });
+            let all: Vec<_> =
+                values.filter_map(|json| serde_json::from_str(json).ok()).map(shape).collect();
+            (!all.is_empty()).then(|| Errand::post(tool.into(), json!({ *name: all })))
+        };
+        let calls = [
+            call("delete_relations", "relation", |it| it),
+            call(
+                "delete_observations",
+                "observation",
+                |it| json!({ "entityName": it.get("entityName"), "observations": [it.get("observation")] }),
+            ),
+            call("delete_entities", "entity", |it| json!(it.get("name"))),
+            call(
+                "create_entities",
+                "entity",
+                |it| json!({ "name": it.get("name"), "entityType": it.get("entityType"), "observations": [] }),
+            ),
+            call(
+                "add_observations",
+                "observation",
+                |it| json!({ "entityName": it.get("entityName"), "contents": [it.get("observation")] }),
+            ),
+            call("create_relations", "relation", |it| it),
+        ];
+        calls.into_iter().flatten().collect()
+    }
+
+    fn has_pieces(&self) -> bool {
+        true
     }
 
     fn next(&self, _: Value<'_>, _: usize, _: &Json) -> Option<Json> {

@@ -1,11 +1,12 @@
 //! The LangGraph Store. A collection is the first label of a namespace.
 
-use serde_json::json;
+use http::Method;
+use serde_json::{Value as Json, json};
 
 use super::plan::{given, list, object, string};
 use super::{
-    Adapter, Collection, Errand, Form, PAGE, Plan, Request, Row, Select, Wanted, When, malformed,
-    unknown_route,
+    Adapter, Collection, Errand, Form, PAGE, Placing, Plan, Request, Row, Select, Wanted, When,
+    malformed, unknown_route,
 };
 use crate::call::{Action, Code, Refusal};
 use crate::json::{Type, Value};
@@ -89,6 +90,23 @@ impl Adapter for LangGraph {
             _ => given(reply, "items")
                 .and_then(|list| list.elements().map(|item| row(item, Some(list))).collect()),
         }
+    }
+
+    fn put_back(&self, _: &Collection, items: &[Placing<'_>]) -> Vec<Errand> {
+        let one = |item: &Placing<'_>| {
+            let (labels, key): (Json, Json) = serde_json::from_str(item.key).ok()?;
+            let (method, value) = item.value.map_or((Method::DELETE, String::new()), |it| {
+                (Method::PUT, format!(r#","value":{it}"#))
+            });
+            Some(Errand {
+                method,
+                ..Errand::post(
+                    "/store/items".into(),
+                    format!(r#"{{"namespace":{labels},"key":{key}{value}}}"#),
+                )
+            })
+        };
+        items.iter().filter_map(one).collect()
     }
 
     fn fetch(&self, collection: &Collection, wanted: Wanted<'_>, _: bool) -> Vec<Errand> {

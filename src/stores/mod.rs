@@ -10,7 +10,11 @@ mod qdrant;
 mod register;
 mod row;
 
+use std::collections::BTreeMap;
+
+use http::Method;
 use serde_json::Value as Json;
+use serde_json::value::RawValue;
 
 pub use fields::{Fields, Print};
 pub use graph::is_memory_server;
@@ -33,6 +37,14 @@ pub trait Adapter: Sync {
 
     /// The requests that read these items, with their vectors or without.
     fn fetch(&self, collection: &Collection, wanted: Wanted<'_>, vectors: bool) -> Vec<Errand>;
+
+    /// The requests that leave these items exactly so.
+    fn put_back(&self, collection: &Collection, items: &[Placing<'_>]) -> Vec<Errand>;
+
+    /// Whether an item's value is several pieces, each under its name.
+    fn has_pieces(&self) -> bool {
+        false
+    }
 
     /// Where the page after this one starts.
     fn next(&self, _reply: Value<'_>, rows: usize, start: &Json) -> Option<Json> {
@@ -97,24 +109,45 @@ pub enum Wanted<'a> {
     Matching(&'a Json, &'a Json),
 }
 
-/// A read of the gateway's own. For MCP, `path` is a tool's name.
+/// What an item is to be. The values are JSON as [`Row::json`] gives it, and `None` is absent.
+#[derive(Clone, Copy, Debug)]
+pub struct Placing<'a> {
+    pub key: &'a str,
+    pub value: Option<&'a str>,
+    pub vector: Option<&'a str>,
+    /// What the store has now.
+    pub present: Option<&'a str>,
+}
+
+/// A request of the gateway's own. For MCP, `path` is a tool's name.
 #[derive(Debug)]
 pub struct Errand {
+    pub method: Method,
     pub path: String,
     pub query: Option<String>,
-    /// Without one, it is a `GET`.
-    pub body: Option<Json>,
+    /// JSON.
+    pub body: String,
     pub form: Form,
 }
 
 impl Errand {
     fn get(path: String) -> Self {
-        Self { path, query: None, body: None, form: Form::One }
+        Self { method: Method::GET, path, query: None, body: String::new(), form: Form::One }
     }
 
-    fn post(path: String, body: Json) -> Self {
-        Self { path, query: None, body: Some(body), form: Form::List }
+    fn post(path: String, body: impl ToString) -> Self {
+        Self { method: Method::POST, path, query: None, body: body.to_string(), form: Form::List }
     }
+}
+
+/// A JSON list of texts that are JSON already, so that no number in them is encoded again.
+fn joined(elements: impl Iterator<Item = impl Into<String>>) -> String {
+    format!("[{}]", elements.map(Into::into).collect::<Vec<_>>().join(","))
+}
+
+/// The members of a JSON object, each as it is written. Anything else has none.
+fn members_of(json: &str) -> BTreeMap<String, &RawValue> {
+    serde_json::from_str(json).unwrap_or_default()
 }
 
 pub fn adapter(kind: StoreKind) -> &'static dyn Adapter {

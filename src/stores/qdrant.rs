@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 
+use http::Method;
 use serde_json::{Value as Json, json};
 
 use super::plan::{Piece, given, json, list, object, string};
 use super::{
-    Adapter, Collection, Edit, Errand, Fields, Form, PAGE, Plan, Request, Row, Select, Wanted,
-    When, decode, encode, malformed, unknown_route,
+    Adapter, Collection, Edit, Errand, Fields, Form, PAGE, Placing, Plan, Request, Row, Select,
+    Wanted, When, decode, encode, joined, malformed, unknown_route,
 };
 use crate::call::{Action, Code, Refusal};
 use crate::json::{Type, Value};
@@ -117,10 +118,7 @@ impl Adapter for Qdrant {
     fn fetch(&self, collection: &Collection, wanted: Wanted<'_>, vectors: bool) -> Vec<Errand> {
         let (route, body) = match wanted {
             Wanted::Keys(keys) => {
-                let ids: Vec<_> = keys
-                    .iter()
-                    .map(|key| key.parse::<u64>().map_or(json!(key), Json::from))
-                    .collect();
+                let ids: Vec<_> = keys.iter().map(|key| id_of(key)).collect();
                 ("points", json!({ "ids": ids, "with_payload": true, "with_vector": vectors }))
             }
             Wanted::Matching(filter, start) => (
@@ -129,6 +127,28 @@ impl Adapter for Qdrant {
             ),
         };
         vec![Errand::post(format!("{}/{route}", collection.path), body)]
+    }
+
+    fn put_back(&self, collection: &Collection, items: &[Placing<'_>]) -> Vec<Errand> {
+        let point = |item: &Placing<'_>| match item.value {
+            Some(payload) => format!(
+                r#"{{"id":{},"vector":{},"payload":{payload}}}"#,
+                id_of(item.key),
+                item.vector.unwrap_or("{}")
+            ),
+            None => id_of(item.key).to_string(),
+        };
+        let (kept, gone): (Vec<_>, Vec<_>) = items.iter().partition(|it| it.value.is_some());
+        let each = [(Method::POST, "points/delete", gone), (Method::PUT, "points", kept)];
+        let errand = |(method, route, items): (_, _, Vec<_>)| Errand {
+            method,
+            query: self.write_query(None),
+            ..Errand::post(
+                format!("{}/{route}", collection.path),
+                format!(r#"{{"points":{}}}"#, joined(items.into_iter().map(point))),
+            )
+        };
+        each.into_iter().filter(|(.., items)| !items.is_empty()).map(errand).collect()
     }
 
     fn next(&self, reply: Value<'_>, _: usize, _: &Json) -> Option<Json> {
@@ -164,6 +184,10 @@ fn collection(name: &str) -> Collection {
         id: name.into(),
         path: format!("/collections/{}", encode(name)),
     }
+}
+
+fn id_of(key: &str) -> Json {
+    key.parse::<u64>().map_or(json!(key), Json::from)
 }
 
 /// As replies spell it.

@@ -6,6 +6,7 @@
 //! replaced, where the config asks for that.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -70,17 +71,21 @@ pub struct State {
 }
 
 /// What one version replaced.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Undo {
     pub number: u64,
     pub provenance: Arc<Provenance>,
     pub deletes: bool,
+    pub upstream: Name,
     pub collection: Collection,
     pub key: String,
     /// The earlier value and vector as JSON. Without a value, there was no such item.
     pub value: Option<String>,
     pub vector: Option<String>,
     pub earlier: Option<Arc<Provenance>>,
+    /// There was a value, and it has been erased.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub erased: bool,
 }
 
 /// An item with its new state in front, which may or may not be applied.
@@ -92,6 +97,8 @@ pub struct Draft {
     pub undo: Option<Undo>,
     /// Its content before, as far as the gateway knows.
     pub before: Option<Print>,
+    /// The record of an earlier version, if it keeps some of that one's content.
+    pub keeps: Option<String>,
 }
 
 impl Known {
@@ -149,9 +156,12 @@ impl Known {
         self.states.sort_by_key(|state| state.number != number);
     }
 
+    pub fn upstream(&self) -> &str {
+        self.resource.split('/').next().unwrap_or_default()
+    }
+
     fn reference(&self, hash: &str, number: u64) -> Reference {
-        let namespace = self.resource.split('/').next().unwrap_or_default().into();
-        Reference { namespace, hash: hash.into(), version: Some(number) }
+        Reference { namespace: self.upstream().into(), hash: hash.into(), version: Some(number) }
     }
 
     /// Retires all states but the newest, and gives the changes that follow from that.
@@ -171,6 +181,9 @@ impl Known {
 }
 
 impl Register {
+    pub const ITEMS: &str = "item/";
+    pub const UNDO: &str = "undo/";
+
     pub fn new(store: Arc<dyn Store>, keys: Arc<Keys>) -> Self {
         Self { store, keys, turns: Turns::default(), gates: Mutex::default() }
     }
@@ -248,7 +261,7 @@ impl Register {
                 changes.push(waiting.change(settings.retains_until(&state.provenance))?);
             }
         }
-        self.commit(changes, receipt).await
+        self.store.apply(changes, receipt).await
     }
 
     /// Stores what became of drafts: whether each was applied.
@@ -271,7 +284,7 @@ impl Register {
             }
             changes.push(Change::put(item_key(&hash), &known, None)?);
         }
-        self.commit(changes, receipt).await
+        self.store.apply(changes, receipt).await
     }
 
     /// What is known of an item, and its undo data, the newest first.
@@ -285,6 +298,40 @@ impl Register {
             numbers.rev().take(100).map(|number| undo_key(&reference.hash, number)).collect();
         let entries = self.store.get_within(keys, 8 << 20, Time::now()).await?;
         Ok((known, entries.iter().flatten().map(|entry| entry.parse()).collect::<Result<_, _>>()?))
+    }
+
+    /// The undo data that is still there of these versions, the oldest first.
+    pub async fn undo(&self, hash: &str, numbers: RangeInclusive<u64>) -> Result<Vec<Undo>, Error> {
+        let keys = numbers.map(|number| undo_key(hash, number)).collect();
+        self.store
+            .get_many(keys, Time::now())
+            .await?
+            .iter()
+            .flatten()
+            .map(|it| it.parse())
+            .collect()
+    }
+
+    /// Leaves of an item that the store no longer has only how many versions it had.
+    pub async fn forget(&self, hashes: &[&str], receipt: &Receipt) -> Result<(), Error> {
+        let mut changes = Vec::new();
+        for (hash, known) in hashes
+            .iter()
+            .zip(self.known(hashes.iter().copied()).await?)
+            .filter(|(_, it)| it.newest > 0)
+        {
+            changes.extend(
+                known
+                    .possible()
+                    .map(|it| Change::delete(Waiting::key(&known.reference(hash, it.number)))),
+            );
+            changes.push(Change::put(
+                item_key(hash),
+                &Known { states: Vec::new(), ..known },
+                None,
+            )?);
+        }
+        self.store.apply(changes, receipt).await
     }
 
     /// Changes the provenance of a state that the item may still be in.
@@ -315,22 +362,14 @@ impl Register {
             (!is_held)
                 .then(|| Change::delete(Waiting::key(&known.reference(&reference.hash, number)))),
         );
-        Ok(self.commit(changes, receipt).await?)
-    }
-
-    async fn commit(&self, changes: Vec<Change>, receipt: &Receipt) -> Result<(), Error> {
-        if changes.is_empty() {
-            Ok(())
-        } else {
-            self.store.commit(changes, receipt, Time::now()).await
-        }
+        Ok(self.store.apply(changes, receipt).await?)
     }
 }
 
 fn item_key(hash: &str) -> String {
-    ["item/", hash].concat()
+    [Register::ITEMS, hash].concat()
 }
 
 fn undo_key(hash: &str, number: u64) -> String {
-    format!("undo/{hash}/{number:020}")
+    format!("{}{hash}/{number:020}", Register::UNDO)
 }

@@ -29,11 +29,25 @@ pub struct Metrics {
     settled: Family<ActionLabel, Counter<f64, AtomicU64>>,
     approval_seconds: Family<One, Histogram, fn() -> Histogram>,
     notifications: Family<[(&'static str, &'static str); 2], Counter>,
+    restores: Family<[(&'static str, &'static str); 2], Counter>,
+    restore_seconds: Family<One, Histogram, fn() -> Histogram>,
+    pub disk: Disk,
+    pub evidence_dropped: Counter,
     pub refusals_summarised: Counter,
     pub policy_stale: Gauge,
     pub trace_damaged: Gauge,
     pub(super) spans_exported: Counter,
     pub(super) spans_dropped: Counter,
+}
+
+/// The data folder's volume, and what keeps it from filling.
+#[derive(Debug, Default)]
+pub struct Disk {
+    pub free_bytes: Gauge,
+    pub full_in_seconds: Gauge<f64, AtomicU64>,
+    pub bytes: Family<One, Gauge>,
+    pub compactions: Counter,
+    pub deletion_paused: Gauge,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
@@ -102,6 +116,12 @@ impl Metrics {
                 ])
             }),
             notifications: Family::default(),
+            restores: Family::default(),
+            restore_seconds: Family::new_with_constructor(|| {
+                Histogram::new([0.1, 0.5, 1.0, 5.0, 15.0, 60.0, 300.0, 1800.0])
+            }),
+            disk: Disk::default(),
+            evidence_dropped: Counter::default(),
             refusals_summarised: Counter::default(),
             policy_stale: Gauge::default(),
             trace_damaged: Gauge::default(),
@@ -112,6 +132,12 @@ impl Metrics {
         for result in ["loaded", "rejected"] {
             metrics.reloads.get_or_create(&[("result", result)]).inc_by(0);
         }
+        for kind in ["rollback", "snapshot", "replay"] {
+            for result in ["tried", "succeeded"] {
+                metrics.restores.get_or_create(&[("kind", kind), ("result", result)]).inc_by(0);
+            }
+        }
+        metrics.disk.full_in_seconds.set(f64::INFINITY);
         metrics
     }
 
@@ -153,6 +179,14 @@ impl Metrics {
 
     pub fn notified(&self, channel: &'static str, result: &'static str) {
         self.notifications.get_or_create(&[("channel", channel), ("result", result)]).inc();
+    }
+
+    pub fn restored(&self, kind: &'static str, succeeded: bool, duration: Duration) {
+        self.restores.get_or_create(&[("kind", kind), ("result", "tried")]).inc();
+        self.restores
+            .get_or_create(&[("kind", kind), ("result", "succeeded")])
+            .inc_by(succeeded.into());
+        self.restore_seconds.get_or_create(&[("kind", kind)]).observe(duration.as_secs_f64());
     }
 
     pub fn reloaded(&self, accepted: bool) {
@@ -263,8 +297,29 @@ impl Metrics {
             "Spans lost to a full queue or a failed export",
             self.spans_dropped.clone(),
         );
+        self.register_storage(&mut all);
         let mut out = String::new();
         let _ = text::encode(&mut out, &all);
         out
+    }
+
+    fn register_storage(&self, all: &mut Registry) {
+        let Disk { free_bytes, full_in_seconds, bytes, compactions, deletion_paused } = &self.disk;
+        all.register("restores", "Rollbacks, restores and replays", self.restores.clone());
+        all.register("restore_seconds", "How long they took", self.restore_seconds.clone());
+        all.register(
+            "evidence_dropped",
+            "Calls whose clues or arguments were lost",
+            self.evidence_dropped.clone(),
+        );
+        all.register("disk_free_bytes", "Free on the data folder's volume", free_bytes.clone());
+        all.register(
+            "disk_full_in_seconds",
+            "At the rate of the last ten minutes",
+            full_in_seconds.clone(),
+        );
+        all.register("stored_bytes", "The size of the trace and of the journal", bytes.clone());
+        all.register("compactions", "Compactions of the journal", compactions.clone());
+        all.register("deletion_paused", "1 while the clock is in doubt", deletion_paused.clone());
     }
 }

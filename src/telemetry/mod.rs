@@ -12,7 +12,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 pub use link::Link;
-pub use metrics::{Levels, Metrics};
+pub use metrics::{Disk, Levels, Metrics};
 pub use spans::{Span, Spans};
 
 use crate::config::{self, LogLevel};

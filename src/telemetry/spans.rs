@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use opentelemetry::trace::{
-    SpanContext, SpanId, SpanKind, Status, TraceContextExt, TraceFlags, TraceId, TraceState,
+    Event, SpanContext, SpanId, SpanKind, Status, TraceContextExt, TraceFlags, TraceId, TraceState,
 };
 use opentelemetry::{Array, Context, InstrumentationScope, KeyValue, StringValue, Value};
 use opentelemetry_otlp::SpanExporter;
@@ -42,8 +42,15 @@ pub struct Span {
 }
 
 #[derive(Debug)]
+enum Queued {
+    Decision(Span),
+    /// A span of no length that carries one event.
+    Event(Box<Event>),
+}
+
+#[derive(Debug)]
 pub struct Spans {
-    queue: mpsc::Sender<Span>,
+    queue: mpsc::Sender<Queued>,
     /// Every decision is exported unless `OTEL_TRACES_SAMPLER` says otherwise: an agent must not
     /// hide from analysts by sending an unsampled `traceparent`.
     sampler: Option<Box<dyn ShouldSample>>,
@@ -102,9 +109,19 @@ impl Spans {
     }
 
     pub fn submit(&self, span: Span) {
-        if span.link.span.is_some() && self.queue.try_send(span).is_err() {
+        if span.link.span.is_some() && self.queue.try_send(Queued::Decision(span)).is_err() {
             self.metrics.spans_dropped.inc();
         }
+    }
+
+    /// Each member of `fields` becomes the attribute `aegis.NAME`. Gives whether there was room for it.
+    pub fn event(&self, name: &'static str, fields: &serde_json::Value) -> bool {
+        let attributes = fields.as_object().into_iter().flatten().map(|(name, value)| {
+            let text = || value.as_str().map_or_else(|| value.to_string(), str::to_owned).into();
+            KeyValue::new(format!("aegis.{name}"), value.as_i64().map_or_else(text, Value::I64))
+        });
+        let event = Event::new(name, SystemTime::now(), attributes.collect(), 0);
+        self.queue.try_send(Queued::Event(event.into())).is_ok()
     }
 
     pub fn close(&self) {
@@ -131,7 +148,7 @@ fn new_span_id() -> u64 {
 
 async fn export(
     exporter: SpanExporter,
-    mut waiting: mpsc::Receiver<Span>,
+    mut waiting: mpsc::Receiver<Queued>,
     settings: Settings,
     metrics: Arc<Metrics>,
     stop: CancellationToken,
@@ -183,6 +200,43 @@ fn context(link: &Link, span: u64, sampled: bool) -> SpanContext {
         false,
         TraceState::NONE,
     )
+}
+
+impl Queued {
+    fn into_data(self, scope: &InstrumentationScope) -> SpanData {
+        let event = match self {
+            Self::Decision(span) => return span.into_data(scope),
+            Self::Event(event) => *event,
+        };
+        let link = Link {
+            trace_id: rand::random::<u128>().max(1),
+            parent: None,
+            parent_sampled: false,
+            span: None,
+        };
+        let (name, time, attributes, mut events) = (
+            event.name.clone(),
+            event.timestamp,
+            event.attributes.clone(),
+            sdk::SpanEvents::default(),
+        );
+        events.events.push(event);
+        SpanData {
+            span_context: context(&link, new_span_id(), true),
+            parent_span_id: SpanId::INVALID,
+            parent_span_is_remote: false,
+            span_kind: SpanKind::Internal,
+            name,
+            start_time: time,
+            end_time: time,
+            status: Status::Unset,
+            attributes,
+            dropped_attributes_count: 0,
+            events,
+            links: sdk::SpanLinks::default(),
+            instrumentation_scope: scope.clone(),
+        }
+    }
 }
 
 impl Span {

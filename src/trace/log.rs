@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::sync::Arc;
 
+use super::handover::Handover;
 use super::merkle::Frontier;
 use super::note::{Checkpoint, Verifier};
 use super::queue::{Effect, Entry};
@@ -11,7 +12,7 @@ use super::read::{Fault, Header, Stored, Walk};
 use super::record::Summary;
 use crate::call::Executed;
 use crate::keys::{self, DataFolder, Keys};
-use crate::segment::{self, Appender, Folder};
+use crate::segment::{self, Appender, Folder, Position};
 use crate::source::Problem;
 
 /// Room for a commit line.
@@ -21,8 +22,11 @@ const COMMIT: usize = 256;
 pub(super) struct Log {
     keys: Arc<Keys>,
     verifier: Verifier,
+    handovers: Vec<Handover>,
     appender: Appender,
     segment_size: u64,
+    /// The next batch starts a segment, whatever the size of this one.
+    pub must_roll: bool,
     tree: Frontier,
     checkpoint: Checkpoint,
     /// The calls that were let through and have no outcome yet.
@@ -37,6 +41,9 @@ pub struct Checked {
     folder: Folder,
     keys: Arc<Keys>,
     verifier: Verifier,
+    handovers: Vec<Handover>,
+    /// The one that is due, since the key was rotated or the folder restored.
+    pub(super) handover: Option<Handover>,
     walk: Walk,
     open: BTreeSet<u64>,
     /// The newest decision in that segment whose write to the store was acknowledged.
@@ -54,15 +61,14 @@ impl Checked {
             )
         };
         if data.is_new && folder.segments().map_err(failed)?.is_empty() {
-            // Each log has its own origin, so a node that lost its disk never contradicts itself.
-            let origin = format!("aegis/{}", hex::encode(keys::random::<8>().map_err(failed)?));
+            let origin = new_origin().map_err(failed)?;
             let (tree, open) = (Frontier::default(), BTreeSet::new());
-            let checkpoint = Checkpoint::sign(&origin, &tree, &keys.signing);
-            let first = Header::batch(&origin, &tree, &open, &checkpoint);
+            let checkpoint = Checkpoint::sign(&origin, &tree, keys.signing());
+            let first = Header::batch((&origin, &[]), &tree, &open, &checkpoint);
             Appender::create(folder.clone(), 0, &first).map_err(failed)?;
         }
         let stored = Stored::open(folder.clone()).map_err(damaged)?;
-        let verifier = Verifier::of(stored.origin(), &keys.signing);
+        let (verifier, key) = stored.signer(&keys);
         let mut walk = stored.walk_newest().map_err(damaged)?;
         let (mut open, mut writes, mut last_write) = (walk.open_at_start(), BTreeSet::new(), None);
         while walk.advance().map_err(damaged)? {
@@ -82,12 +88,23 @@ impl Checked {
             }
         }
         walk.check_signature(&verifier).map_err(damaged)?;
-        Ok(Self { folder, keys, verifier, walk, open, last_write })
+        let origin =
+            if data.is_restored { new_origin().map_err(failed)? } else { verifier.origin.clone() };
+        let next = Verifier::of(&origin, keys.signing());
+        let handover = (next != verifier)
+            .then(|| Handover::sign(verifier, next.clone(), walk.checkpoint(), key));
+        let handovers = stored.handovers().iter().cloned().chain(handover.clone()).collect();
+        Ok(Self { folder, keys, verifier: next, handovers, handover, walk, open, last_write })
     }
 
     pub fn size(&self) -> u64 {
         self.walk.tree().size()
     }
+}
+
+/// Each log has its own, so a node that has lost or restored its disk never contradicts itself.
+fn new_origin() -> io::Result<String> {
+    Ok(format!("aegis/{}", hex::encode(keys::random::<8>()?)))
 }
 
 fn failure(folder: &Folder, error: &io::Error) -> Problem {
@@ -97,19 +114,40 @@ fn failure(folder: &Folder, error: &io::Error) -> Problem {
 impl Log {
     /// Continues the newest segment. Also gives the length of the torn tail that it cut.
     pub fn resume(checked: Checked, segment_size: u64) -> Result<(Self, usize), Problem> {
-        let Checked { folder, keys, verifier, walk, open, .. } = checked;
-        let appender = Appender::resume(folder.clone(), walk.end())
-            .map_err(|error| failure(&folder, &error))?;
+        let Checked { folder, keys, verifier, handovers, handover, walk, open, .. } = checked;
+        let failed = |error| failure(&folder, &error);
+        let appender = Appender::resume(folder.clone(), walk.end()).map_err(failed)?;
         let (tree, checkpoint, sealed) =
             (walk.tree().clone(), walk.checkpoint().clone(), Vec::new());
-        Ok((
-            Self { keys, verifier, appender, segment_size, tree, checkpoint, open, sealed },
-            walk.torn(),
-        ))
+        let mut log = Self {
+            keys,
+            verifier,
+            handovers,
+            appender,
+            segment_size,
+            must_roll: false,
+            tree,
+            checkpoint,
+            open,
+            sealed,
+        };
+        if handover.is_some() {
+            log.checkpoint = Checkpoint::sign(&log.verifier.origin, &log.tree, log.keys.signing());
+            log.roll().map_err(failed)?;
+        }
+        Ok((log, walk.torn()))
     }
 
     pub fn verifier(&self) -> &Verifier {
         &self.verifier
+    }
+
+    pub fn handovers(&self) -> &[Handover] {
+        &self.handovers
+    }
+
+    pub fn end(&self) -> Position {
+        self.appender.end()
     }
 
     pub fn checkpoint(&self) -> &Checkpoint {
@@ -123,12 +161,21 @@ impl Log {
     /// Makes room for a batch before it is signed, so that a full disk signs nothing.
     pub fn reserve(&mut self, bytes: usize) -> io::Result<()> {
         let end = self.appender.end();
-        if end.offset >= self.segment_size && self.tree.size() > end.segment {
-            let first =
-                Header::batch(&self.verifier.origin, &self.tree, &self.open, &self.checkpoint);
-            self.appender.roll(self.tree.size(), &first)?;
+        if (end.offset >= self.segment_size || self.must_roll) && self.tree.size() > end.segment {
+            self.roll()?;
         }
+        self.must_roll = false;
         self.appender.reserve(bytes + COMMIT)
+    }
+
+    fn roll(&mut self) -> io::Result<()> {
+        let first = Header::batch(
+            (&self.verifier.origin, &self.handovers),
+            &self.tree,
+            &self.open,
+            &self.checkpoint,
+        );
+        self.appender.roll(self.tree.size(), &first)
     }
 
     /// Numbers, hashes and signs the entries as the next batch, and gives the `seq` of each.
@@ -155,7 +202,7 @@ impl Log {
         }
         if !entries.is_empty() {
             self.checkpoint =
-                Checkpoint::sign(&self.verifier.origin, &self.tree, &self.keys.signing);
+                Checkpoint::sign(&self.verifier.origin, &self.tree, self.keys.signing());
             segment::push_commit(&mut self.sealed, &self.checkpoint.to_line());
         }
         seqs

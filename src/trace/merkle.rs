@@ -1,5 +1,7 @@
 //! The Merkle tree of RFC 6962: growing it, proving against it, and checking proofs.
 
+use std::collections::BTreeMap;
+
 use ring::digest;
 
 pub type Hash = [u8; 32];
@@ -58,11 +60,15 @@ fn fold(peaks: &[Hash]) -> Option<Hash> {
     peaks.iter().rev().copied().reduce(|right, left| node_hash(&left, &right))
 }
 
-/// Collects the proofs about one leaf while the leaves go by, in logarithmic memory.
+/// Collects the proofs about some leaves while the leaves go by, in logarithmic memory for each.
 #[derive(Debug)]
 pub struct Prover {
-    index: u64,
     tree: Frontier,
+    watched: BTreeMap<u64, Watched>,
+}
+
+#[derive(Debug, Default)]
+struct Watched {
     /// The leaf's siblings so far, from the bottom up.
     siblings: Vec<Hash>,
     /// The largest complete subtree that ends with the leaf.
@@ -70,47 +76,39 @@ pub struct Prover {
 }
 
 impl Prover {
-    pub fn new(index: u64) -> Self {
-        Self { index, tree: Frontier::default(), siblings: Vec::new(), ending: Hash::default() }
+    /// `tree` has the leaves that will not go by, which must all come before these.
+    pub fn new(indices: &[u64], tree: Frontier) -> Self {
+        Self { tree, watched: indices.iter().map(|index| (*index, Watched::default())).collect() }
     }
 
     pub fn push(&mut self, leaf: Hash) {
-        let (index, newest) = (self.index, self.tree.size);
+        let newest = self.tree.size;
         self.tree.push_watching(leaf, |height, left, right| {
-            if index >> height == newest >> height {
-                self.siblings.push(if index >> (height - 1) & 1 == 0 { *right } else { *left });
+            for (index, watched) in self.watched.range_mut(newest >> height << height..=newest) {
+                watched.siblings.push(if index >> (height - 1) & 1 == 0 { *right } else { *left });
             }
         });
-        if newest == index {
-            self.ending = self.tree.peaks.last().copied().unwrap_or_default();
+        if let Some(watched) = self.watched.get_mut(&newest) {
+            watched.ending = self.tree.peaks.last().copied().unwrap_or_default();
         }
     }
 
-    /// The proof that the leaf is in the tree as it now stands.
-    pub fn inclusion(&self) -> Option<Vec<Hash>> {
-        if self.index >= self.tree.size {
-            return None;
-        }
-        let larger = (self.tree.size >> self.siblings.len() >> 1).count_ones() as usize;
+    /// The proof that a leaf is in the tree as it now stands.
+    pub fn inclusion(&self, index: u64) -> Option<Vec<Hash>> {
+        let siblings = &self.watched.get(&index).filter(|_| index < self.tree.size)?.siblings;
+        let larger = (self.tree.size >> siblings.len() >> 1).count_ones() as usize;
         let (before, from_own) = self.tree.peaks.split_at_checked(larger)?;
         let after = fold(from_own.get(1..)?);
-        Some(
-            self.siblings
-                .iter()
-                .copied()
-                .chain(after)
-                .chain(before.iter().rev().copied())
-                .collect(),
-        )
+        Some(siblings.iter().copied().chain(after).chain(before.iter().rev().copied()).collect())
     }
 
-    /// The proof that the tree as it now stands extends the one that ended with the leaf.
-    pub fn consistency(&self) -> Option<Vec<Hash>> {
-        let (path, old_size) = (self.inclusion()?, self.index + 1);
+    /// The proof that the tree as it now stands extends the one that ended with a leaf.
+    pub fn consistency(&self, index: u64) -> Option<Vec<Hash>> {
+        let (path, old_size) = (self.inclusion(index)?, index + 1);
         if old_size == self.tree.size {
             return Some(Vec::new());
         }
-        let start = Some(self.ending).filter(|_| !old_size.is_power_of_two());
+        let start = Some(self.watched.get(&index)?.ending).filter(|_| !old_size.is_power_of_two());
         Some(
             start
                 .into_iter()
@@ -177,20 +175,20 @@ mod tests {
     fn every_proof_in_small_trees_holds_and_fits_no_other_claim() {
         let leaves: Vec<Hash> = (0..34).map(|n| [n; 32]).collect();
         for index in 0..leaves.len() {
-            let mut prover = Prover::new(index as u64);
+            let mut prover = Prover::new(&[0, index as u64, 20], Frontier::default());
             let old = (index as u64 + 1, &defined_root(&leaves[..=index])[..]);
             for size in 1..=leaves.len() {
                 prover.push(leaves[size - 1]);
                 let root = defined_root(&leaves[..size]);
                 assert_eq!(prover.tree.root(), root);
-                let Some(proof) = prover.inclusion() else {
+                let Some(proof) = prover.inclusion(index as u64) else {
                     assert!(index >= size);
                     continue;
                 };
                 let (at, size) = (index as u64, size as u64);
                 assert!(verify_inclusion(at, size, &leaves[index], &proof, &root));
                 assert!(!verify_inclusion(at, size, &[99; 32], &proof, &root));
-                let proof = prover.consistency().unwrap();
+                let proof = prover.consistency(at).unwrap();
                 assert!(verify_consistency(old, (size, &root), &proof));
                 assert!(!verify_consistency((old.0, &[99; 32]), (size, &root), &proof));
             }

@@ -4,17 +4,19 @@
 //! one signature and one sync a batch, and only that thread can make a [`Receipt`].
 
 mod encode;
+mod handover;
 mod log;
 mod merkle;
 mod note;
 mod proof;
+mod prune;
 mod queue;
 mod read;
 mod record;
 mod tiles;
 mod writer;
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -22,13 +24,15 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::sync::oneshot;
 
+pub use handover::{Handover, seq_in, signers};
 pub use log::Checked;
 pub use note::{Checkpoint, Verifier};
 pub use proof::Proof;
-pub use read::{Fault, Stored};
+pub use read::{Fault, Stored, Walk};
 pub use record::{
     Approver, Charge, Claim, ClaimSort, DecisionRecord, DeliveryRecord, Event, HandleCounts,
-    OperatorRecord, Outcome, OutcomeRecord, Reveal, Summary, SummaryRecord, Version, Versions,
+    OperatorRecord, Outcome, OutcomeRecord, RestoreRecord, Reveal, Summary, SummaryRecord, Version,
+    Versions,
 };
 pub use tiles::{export, verify_export};
 pub use writer::Receipt;
@@ -36,6 +40,7 @@ pub use writer::Receipt;
 use crate::call::{Code, Executed, Refusal};
 use crate::clock::Time;
 use crate::config;
+use crate::segment::Position;
 use crate::source::Problem;
 use crate::sync::lock;
 use encode::Encoded;
@@ -52,8 +57,13 @@ pub struct Trace {
 #[derive(Debug)]
 struct Shared {
     verifier: Verifier,
+    handovers: Vec<Handover>,
     queue: Queue,
-    latest: Mutex<Checkpoint>,
+    /// The newest checkpoint that is on disk, and where it ends.
+    latest: Mutex<(Checkpoint, Position)>,
+    must_roll: AtomicBool,
+    /// What room there is on the disk is not for agents' calls.
+    is_rationed: AtomicBool,
     counters: Counters,
 }
 
@@ -78,15 +88,22 @@ struct Timed {
 impl Trace {
     /// Recovers a trace and starts its writer.
     pub fn open(checked: Checked, settings: config::Trace) -> Result<Self, Problem> {
+        let handover = checked.handover.clone();
         let (log, torn) = log::Log::resume(checked, settings.segment_size as u64)?;
         let shared = Arc::new(Shared {
             verifier: log.verifier().clone(),
             queue: Queue::default(),
-            latest: Mutex::new(log.checkpoint().clone()),
+            handovers: log.handovers().to_vec(),
+            latest: Mutex::new((log.checkpoint().clone(), log.end())),
+            must_roll: false.into(),
+            is_rationed: false.into(),
             counters: Counters::default(),
         });
         shared.counters.records.store(log.checkpoint().size, Ordering::Relaxed);
         let trace = Self { shared: shared.clone(), timeout: settings.timeout, writer: None.into() };
+        if let Some(Handover { from, to, checkpoint, .. }) = handover {
+            trace.event(Event::HandedOver { from, to, checkpoint });
+        }
         if torn > 0 {
             trace.torn_tail_cut("trace", torn);
         }
@@ -117,6 +134,10 @@ impl Trace {
         self.commit_as("delivery", record, Effect::None).await
     }
 
+    pub async fn commit_restore(&self, record: &RestoreRecord) -> Result<Receipt, Refusal> {
+        self.commit_as("restore", record, Effect::None).await
+    }
+
     pub async fn commit_event(&self, event: Event) -> Result<Receipt, Refusal> {
         self.commit_as("event", &Timed { time: Time::now(), event }, Effect::None).await
     }
@@ -134,7 +155,7 @@ impl Trace {
         let (waiter, mut receipt) = oneshot::channel();
         let record = Encoded::new(kind, record).map_err(|_| unavailable())?;
         let queue = &self.shared.queue;
-        if queue.is_stuck(self.timeout) {
+        if queue.is_stuck(self.timeout) || (kind == "decision" && self.is_rationed()) {
             return Err(unavailable());
         }
         if queue.push(Entry { record, effect, waiter: Some(waiter) }).ok_or_else(unavailable)? {
@@ -188,7 +209,31 @@ impl Trace {
 
     /// The newest checkpoint that is on disk, as a signed note.
     pub fn checkpoint(&self) -> String {
-        self.shared.verifier.note(&lock(&self.shared.latest))
+        self.shared.verifier.note(&lock(&self.shared.latest).0)
+    }
+
+    /// How many records that checkpoint covers.
+    pub fn size(&self) -> u64 {
+        lock(&self.shared.latest).0.size
+    }
+
+    /// Where that checkpoint ends.
+    pub fn end(&self) -> Position {
+        lock(&self.shared.latest).1
+    }
+
+    /// Has the next record start a segment.
+    pub fn roll(&self) {
+        self.shared.must_roll.store(true, Ordering::Relaxed);
+    }
+
+    /// While it is rationed, calls are refused as if the disk were full.
+    pub fn ration(&self, is_rationed: bool) {
+        self.shared.is_rationed.store(is_rationed, Ordering::Relaxed);
+    }
+
+    pub fn is_rationed(&self) -> bool {
+        self.shared.is_rationed.load(Ordering::Relaxed)
     }
 
     pub fn counters(&self) -> &Counters {
@@ -196,7 +241,9 @@ impl Trace {
     }
 
     pub fn is_writable(&self) -> bool {
-        self.shared.queue.is_healthy() && !self.shared.queue.is_stuck(self.timeout)
+        self.shared.queue.is_healthy()
+            && !self.shared.queue.is_stuck(self.timeout)
+            && !self.is_rationed()
     }
 
     /// Writes what is waiting and stops the writer. On a disk that hangs it gives up.
@@ -212,7 +259,8 @@ impl Trace {
 
 impl Shared {
     fn id(&self, seq: u64) -> String {
-        [&self.verifier.origin, ":", &seq.to_string()].concat()
+        [handover::origin_of(seq, &self.handovers, &self.verifier.origin), ":", &seq.to_string()]
+            .concat()
     }
 
     fn enqueue(&self, kind: &'static str, record: &impl Serialize, effect: Effect) {

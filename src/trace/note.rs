@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use serde::{Deserialize, Serialize};
 
 use super::merkle::{Frontier, Hash};
 use crate::segment::sha256;
@@ -12,7 +13,8 @@ use crate::segment::sha256;
 const ALGORITHM: u8 = 1;
 
 /// The public half of a log's signing key, under the log's origin as its name.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Verifier {
     pub origin: String,
     key: Vec<u8>,
@@ -44,9 +46,14 @@ impl Verifier {
     }
 
     pub fn accepts(&self, checkpoint: &Checkpoint) -> bool {
-        let body = body(&self.origin, checkpoint.size, &checkpoint.root);
-        let key = UnparsedPublicKey::new(&ED25519, &self.key);
-        key.verify(body.as_bytes(), &checkpoint.signature).is_ok()
+        self.has_signed(
+            &body(&self.origin, checkpoint.size, &checkpoint.root),
+            &checkpoint.signature,
+        )
+    }
+
+    pub(super) fn has_signed(&self, text: &str, signature: &[u8]) -> bool {
+        UnparsedPublicKey::new(&ED25519, &self.key).verify(text.as_bytes(), signature).is_ok()
     }
 
     /// A checkpoint as the note that is handed out.
@@ -105,7 +112,29 @@ impl FromStr for Verifier {
     }
 }
 
+impl From<Verifier> for String {
+    fn from(verifier: Verifier) -> Self {
+        verifier.to_string()
+    }
+}
+
+impl TryFrom<String> for Verifier {
+    type Error = NoteError;
+
+    fn try_from(text: String) -> Result<Self, NoteError> {
+        text.parse()
+    }
+}
+
 impl Checkpoint {
+    /// Reads a note that any of these keys has signed.
+    pub fn open(note: &str, signers: &[Verifier]) -> Result<Self, NoteError> {
+        let opened = signers.iter().rev().map(|signer| signer.open(note));
+        opened
+            .reduce(|newer, older| newer.or_else(|error| older.or(Err(error))))
+            .unwrap_or(Err(NoteError::Key))
+    }
+
     pub(super) fn sign(origin: &str, tree: &Frontier, key: &Ed25519KeyPair) -> Self {
         let (size, root) = (tree.size(), tree.root());
         let signature = key.sign(body(origin, size, &root).as_bytes()).as_ref().to_vec();

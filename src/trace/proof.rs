@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::merkle::{self, Hash, Prover};
 use super::note::{self, Checkpoint, Verifier};
-use super::read::{Fault, Stored, check_prefix};
+use super::read::{Fault, Stored, Walk, check_prefix};
 use crate::segment::leaf_hash;
 
 const INCLUSION: &str = "c2sp.org/tlog-proof@v1";
@@ -27,11 +27,24 @@ enum Claim {
 
 impl Proof {
     pub fn inclusion(stored: &Stored, verifier: &Verifier, seq: u64) -> Result<Self, Fault> {
-        let (prover, note, size) = watch(stored, verifier, seq, |_| {})?;
-        let hashes = prover.inclusion().ok_or_else(|| {
-            Fault::Other(format!("there is no record {seq}; the trace holds {size}"))
-        })?;
-        Ok(Self { claim: Claim::Includes(seq), hashes, note })
+        Ok(Self::inclusions(stored, verifier, &[seq])?.swap_remove(0))
+    }
+
+    /// One for each record, all under one checkpoint.
+    pub fn inclusions(
+        stored: &Stored,
+        verifier: &Verifier,
+        seqs: &[u64],
+    ) -> Result<Vec<Self>, Fault> {
+        let (prover, walk) = watch(stored, seqs, |_, _| {})?;
+        let (note, size) = (walk.publish(verifier)?, walk.checkpoint().size);
+        let prove = |seq: &u64| {
+            let absent =
+                || Fault::Other(format!("there is no record {seq}; the trace holds {size}"));
+            let hashes = prover.inclusion(*seq).ok_or_else(absent)?;
+            Ok(Self { claim: Claim::Includes(*seq), hashes, note: note.clone() })
+        };
+        seqs.iter().map(prove).collect()
     }
 
     pub fn consistency(
@@ -40,15 +53,16 @@ impl Proof {
         old: &Checkpoint,
     ) -> Result<Self, Fault> {
         let empty = || Fault::Other("every log extends an empty checkpoint".into());
-        let mut prefix = merkle::Frontier::default();
         let last = old.size.checked_sub(1).ok_or_else(empty)?;
-        let (prover, note, _) = watch(stored, verifier, last, |leaf| prefix.push(leaf))?;
+        let mut prefix = stored.walk_to(last)?.tree().clone();
+        let (prover, walk) = watch(stored, &[last], |seq, leaf| {
+            if seq <= last {
+                prefix.push(leaf);
+            }
+        })?;
         check_prefix(&prefix, old)?;
-        Ok(Self {
-            claim: Claim::Extends(old.size),
-            hashes: prover.consistency().ok_or_else(empty)?,
-            note,
-        })
+        let hashes = prover.consistency(last).ok_or_else(empty)?;
+        Ok(Self { claim: Claim::Extends(old.size), hashes, note: walk.publish(verifier)? })
     }
 
     pub fn parse(text: &str) -> Option<Self> {
@@ -94,6 +108,10 @@ impl Proof {
         holds.then_some(new).ok_or_else(|| Fault::Other(failure.into()))
     }
 
+    pub fn is_signed_by(&self, verifier: &Verifier) -> bool {
+        self.checkpoint(verifier).is_ok()
+    }
+
     fn checkpoint(&self, verifier: &Verifier) -> Result<Checkpoint, Fault> {
         let opened = verifier.open(&self.note);
         opened.map_err(|error| Fault::Other(format!("the proof's checkpoint is bad: {error}")))
@@ -111,21 +129,19 @@ impl std::fmt::Display for Proof {
     }
 }
 
-/// Runs a prover for the leaf `seq` over the whole trace. `up_to` sees the leaves up to that one.
+/// Runs a prover for these leaves to the end of the trace. `visit` sees each leaf on the way.
 fn watch(
     stored: &Stored,
-    verifier: &Verifier,
-    seq: u64,
-    mut up_to: impl FnMut(Hash),
-) -> Result<(Prover, String, u64), Fault> {
-    let (mut walk, mut prover) = (stored.walk()?, Prover::new(seq));
+    seqs: &[u64],
+    mut visit: impl FnMut(u64, Hash),
+) -> Result<(Prover, Walk), Fault> {
+    let mut walk = stored.walk_to(seqs.iter().copied().min().unwrap_or(u64::MAX))?;
+    let mut prover = Prover::new(seqs, walk.tree().clone());
     while walk.advance()? {
         for record in walk.records() {
             prover.push(record.hash);
-            if record.seq <= seq {
-                up_to(record.hash);
-            }
+            visit(record.seq, record.hash);
         }
     }
-    Ok((prover, walk.publish(verifier)?, walk.checkpoint().size))
+    Ok((prover, walk))
 }

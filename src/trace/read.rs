@@ -1,12 +1,14 @@
 //! Reading a trace folder back. Every reader checks the hashes as it goes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
+use super::handover::{Handover, signers};
 use super::merkle::{Frontier, Hash};
 use super::note::{self, Checkpoint, Verifier};
+use super::prune::pruned_before;
 use crate::segment::{self, Batch, Damage, Folder, Position, Reader};
 
 /// Why a trace does not verify.
@@ -40,12 +42,25 @@ pub(super) struct Header {
     origin: String,
     frontier: Vec<String>,
     open: BTreeSet<u64>,
+    /// All that there have been.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    handovers: Vec<Handover>,
 }
 
 impl Header {
-    pub fn batch(origin: &str, tree: &Frontier, open: &BTreeSet<u64>, at: &Checkpoint) -> Vec<u8> {
+    pub fn batch(
+        (origin, handovers): (&str, &[Handover]),
+        tree: &Frontier,
+        open: &BTreeSet<u64>,
+        at: &Checkpoint,
+    ) -> Vec<u8> {
         let frontier = tree.peaks().iter().map(|peak| BASE64_STANDARD.encode(peak)).collect();
-        let header = Self { origin: origin.to_owned(), frontier, open: open.clone() };
+        let header = Self {
+            origin: origin.to_owned(),
+            frontier,
+            open: open.clone(),
+            handovers: handovers.to_vec(),
+        };
         let mut batch = Vec::new();
         segment::push_line(&mut batch, &serde_json::to_vec(&header).unwrap_or_default());
         segment::push_commit(&mut batch, &at.to_line());
@@ -56,10 +71,11 @@ impl Header {
 /// A trace folder. It may be read while a gateway writes it.
 #[derive(Clone, Debug)]
 pub struct Stored {
-    folder: Folder,
+    pub(super) folder: Folder,
     mark: Position,
     segments: Vec<u64>,
     origin: String,
+    handovers: Vec<Handover>,
 }
 
 impl Stored {
@@ -67,12 +83,14 @@ impl Stored {
         let failed =
             |error| Fault::Other(format!("cannot read {}: {error}", folder.path.display()));
         let (mark, segments) = (folder.mark().map_err(failed)?, folder.segments().map_err(failed)?);
-        let mut stored = Self { folder, mark, segments, origin: String::new() };
+        let mut stored =
+            Self { folder, mark, segments, origin: String::new(), handovers: Vec::new() };
         if stored.segments.last().is_none_or(|newest| *newest < mark.segment) {
             let cause = format!("{} is missing", stored.folder.file(mark.segment).display());
             return Err(Fault::Record { seq: mark.segment, cause });
         }
-        stored.origin = stored.walk_newest()?.header.origin;
+        Header { origin: stored.origin, handovers: stored.handovers, .. } =
+            stored.walk_newest()?.header;
         Ok(stored)
     }
 
@@ -80,9 +98,53 @@ impl Stored {
         &self.origin
     }
 
-    /// Starts at the first record.
+    pub fn handovers(&self) -> &[Handover] {
+        &self.handovers
+    }
+
+    /// The oldest record that has not been pruned.
+    pub fn first(&self) -> u64 {
+        self.segments.first().copied().unwrap_or_default()
+    }
+
+    /// Starts at that record.
     pub fn walk(&self) -> Result<Walk, Fault> {
-        Walk::enter(self.clone(), 0)
+        Walk::enter(self.clone(), self.first())
+    }
+
+    /// Starts at the segment that holds a record, if the trace is that long.
+    pub fn walk_to(&self, seq: u64) -> Result<Walk, Fault> {
+        let segment = self.segments.iter().rfind(|segment| **segment <= seq).ok_or_else(|| {
+            Fault::Other(format!(
+                "record {seq} has been pruned; the trace starts at {}",
+                self.first()
+            ))
+        })?;
+        Walk::enter(self.clone(), *segment)
+    }
+
+    /// The bytes of those of these records that are there.
+    pub fn fetch(&self, wanted: &BTreeSet<u64>) -> Result<BTreeMap<u64, Vec<u8>>, Fault> {
+        let (mut found, mut next) = (BTreeMap::new(), wanted.range(self.first()..).next());
+        while let Some(&seq) = next {
+            let mut walk = self.walk_to(seq)?;
+            while walk.tree.size() <= seq
+                || next.is_some_and(|next| {
+                    self.segments.iter().all(|it| *it <= walk.first || it > next)
+                })
+            {
+                if !walk.advance()? {
+                    return Ok(found);
+                }
+                found.extend(
+                    walk.records()
+                        .filter(|it| wanted.contains(&it.seq))
+                        .map(|it| (it.seq, it.bytes.to_vec())),
+                );
+                next = wanted.range(walk.tree.size()..).next();
+            }
+        }
+        Ok(found)
     }
 
     /// The `seq` of the first record of each segment, in order.
@@ -99,16 +161,48 @@ impl Stored {
         Walk::enter(self.clone(), self.segments.last().copied().unwrap_or_default())
     }
 
-    /// Checks every record and every signature, and that the log extends `earlier`.
-    pub fn verify(&self, verifier: &Verifier, earlier: Option<&Checkpoint>) -> Result<Walk, Fault> {
-        let (mut walk, mut prefix) = (self.walk()?, Frontier::default());
-        walk.check_signature(verifier)?;
+    /// Checks every record, and that the log extends `earlier`. A segment's last signature covers all
+    /// of it, so the others are checked only to find where a fault is.
+    pub fn verify(&self, trusted: &Verifier, earlier: Option<&Checkpoint>) -> Result<Walk, Fault> {
+        let signers = signers(&self.handovers, trusted)?;
+        self.check(&signers, earlier, false).or_else(|_| self.check(&signers, earlier, true))
+    }
+
+    fn check(
+        &self,
+        signers: &[Verifier],
+        earlier: Option<&Checkpoint>,
+        each: bool,
+    ) -> Result<Walk, Fault> {
+        let check = |walk: &Walk| {
+            // A handover while this runs is one that the newest header did not have yet.
+            let signer = signers.get(walk.header.handovers.len());
+            walk.check_signature(
+                signer.ok_or_else(|| Fault::at(walk.first, "its key is not known"))?,
+            )
+        };
+        let mut walk = self.walk()?;
+        let (mut prefix, mut pruned, wanted) =
+            (walk.tree.clone(), 0, earlier.map_or(0, |it| it.size));
+        check(&walk)?;
         while walk.advance()? {
-            walk.check_signature(verifier)?;
-            let wanted = earlier.map_or(0, |earlier| earlier.size);
+            if each || self.segments.binary_search(&walk.tree.size()).is_ok() {
+                check(&walk)?;
+            }
             walk.records()
-                .take_while(|r| r.seq < wanted)
+                .take_while(|it| it.seq < wanted)
                 .for_each(|record| prefix.push(record.hash));
+            if self.first() > 0 {
+                pruned =
+                    walk.records().filter_map(|it| pruned_before(it.bytes)).fold(pruned, u64::max);
+            }
+        }
+        check(&walk)?;
+        if pruned < self.first() {
+            return Err(Fault::at(
+                pruned,
+                format!("it is missing; the next that is present is {}", self.first()),
+            ));
         }
         earlier.map_or(Ok(()), |earlier| check_prefix(&prefix, earlier))?;
         Ok(walk)
@@ -117,6 +211,14 @@ impl Stored {
 
 /// Compares the tree of a log's first records with a checkpoint that was saved earlier.
 pub(super) fn check_prefix(prefix: &Frontier, earlier: &Checkpoint) -> Result<(), Fault> {
+    if prefix.size() > earlier.size {
+        let cause = format!(
+            "the saved checkpoint covers {} records, and the first {} have been pruned; use a later one",
+            earlier.size,
+            prefix.size()
+        );
+        return Err(Fault::Other(cause));
+    }
     if prefix.size() < earlier.size {
         let cause = format!("it is missing; the saved checkpoint covers {} records", earlier.size);
         return Err(Fault::Record { seq: prefix.size(), cause });
@@ -225,7 +327,18 @@ impl Walk {
             };
         }
         let next = Self::enter(self.stored.clone(), size)?;
-        if next.checkpoint != self.checkpoint || next.header.origin != self.header.origin {
+        let is_here = |at: &Checkpoint| at.root == self.checkpoint.root;
+        let continues = match next.header.handovers.strip_prefix(&*self.header.handovers) {
+            Some([]) => {
+                next.checkpoint == self.checkpoint && next.header.origin == self.header.origin
+            }
+            Some(new) => {
+                is_here(&next.checkpoint)
+                    && new.iter().all(|it| it.opened().is_some_and(|at| is_here(&at)))
+            }
+            None => false,
+        };
+        if !continues {
             return Err(Fault::at(size, "its segment does not continue the one before"));
         }
         *self = next;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Verifier;
 use crate::call::{
     ApprovalId, Author, Code, Cost, Decision, Details, Executed, Kind, Label, Name, Spent, Unread,
     Verdict,
@@ -220,11 +221,24 @@ pub struct DeliveryRecord {
     pub versions_read: Vec<Version>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+/// Some of the writes of a rollback, a restore or a replay.
+#[derive(Debug, Serialize)]
+pub struct RestoreRecord {
+    pub time: Time,
+    /// The `seq` of the operator's record.
+    pub part_of: u64,
+    /// A store's upstream. Absent for the native tiers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub upstream: Option<Name>,
+    pub versions_written: Vec<Version>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version {
     pub memory_key: String,
     pub version: u64,
-    /// For a version that was read, the record that wrote it.
+    /// For a version that was read, the record that wrote it. For one that is written, the record
+    /// of an earlier version whose content it has some or all of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub record: Option<String>,
 }
@@ -357,6 +371,47 @@ pub enum Event {
     /// The scratch memory of these sessions is about to be stored.
     Checkpoint {
         sessions: Vec<String>,
+    },
+    /// The trace goes on under another key, or after a restore under another origin.
+    HandedOver {
+        from: Verifier,
+        to: Verifier,
+        checkpoint: String,
+    },
+    /// The records before this one are about to be deleted.
+    Pruned {
+        before: u64,
+    },
+    /// Old versions, undo data and evidence are about to be deleted.
+    Trimmed,
+    /// Deletion by age goes by `trusted`, since the clock is further on than it can be.
+    ClockJumped {
+        trusted: Time,
+    },
+    /// Work that an operator began is taken up again after a stop.
+    Resumed {
+        part_of: u64,
+    },
+    /// A rollback, a restore or a replay has ended.
+    Restored {
+        part_of: u64,
+        #[serde(flatten)]
+        totals: Value,
+    },
+    /// The receipt of an erasure.
+    Erased {
+        #[serde(flatten)]
+        receipt: Value,
+    },
+    /// One that a schedule has taken.
+    Snapshot {
+        #[serde(flatten)]
+        about: Value,
+    },
+    /// The folder has come from a backup.
+    BackupRestored {
+        taken: Time,
+        ledger_lines: usize,
     },
     /// A channel has taken a message about an approval.
     Notified {

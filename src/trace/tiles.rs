@@ -1,14 +1,19 @@
 //! A trace as static files, in the layout of C2SP `tlog-tiles`.
+//!
+//! Pruning saves the unfinished tiles at its edge. An export starts with those, and in its first
+//! bundle the records that were pruned are empty.
 
 use std::fs;
 use std::path::Path;
 
 use super::merkle::{Frontier, Hash, node_hash};
 use super::note::{Checkpoint, Verifier};
+use super::prune::pruned_before;
 use super::read::{Fault, Stored, check_prefix};
-use crate::segment::leaf_hash;
+use crate::segment::{leaf_hash, write_durably};
 
 const WIDTH: usize = 256;
+const EDGE: &str = "aegis-edge 1";
 
 /// Writes the trace below `folder`, and gives the number of records. The checkpoint is written
 /// last, so an export that was cut short does not pass for a whole one.
@@ -21,7 +26,9 @@ pub fn export(stored: &Stored, verifier: &Verifier, folder: &Path) -> Result<u64
             .and_then(|()| fs::write(&path, content));
         written.map_err(|error| Fault::Other(format!("cannot write {}: {error}", path.display())))
     };
-    let (mut walk, mut tiler, mut bundle) = (stored.walk()?, Tiler::default(), Vec::new());
+    let mut tiler = edge(stored)?;
+    let first = tiler.tree.size();
+    let (mut walk, mut bundle) = (stored.walk_from(first)?, vec![0; first as usize % WIDTH * 2]);
     while walk.advance()? {
         for record in walk.records() {
             let length = u16::try_from(record.bytes.len())
@@ -40,7 +47,38 @@ pub fn export(stored: &Stored, verifier: &Verifier, folder: &Path) -> Result<u64
     }
     tiler.finish(&mut write)?;
     write("checkpoint".into(), walk.publish(verifier)?.as_bytes())?;
-    Ok(size)
+    Ok(size - first)
+}
+
+/// Saves what an export needs of the records before `first`.
+pub(super) fn save_edge(stored: &Stored, first: u64) -> Result<(), Fault> {
+    let mut tiler = edge(stored)?;
+    let mut walk = stored.walk_from(tiler.tree.size())?;
+    while tiler.tree.size() < first && walk.advance()? {
+        walk.records().try_for_each(|record| tiler.push(record.hash, &mut |_, _| Ok(())))?;
+    }
+    let text = format!(
+        "{EDGE}\n{}\n{}\n",
+        tiler.tree.size(),
+        tiler.levels.each_ref().map(hex::encode).join("\n")
+    );
+    write_durably(&stored.folder.path.join("edge"), text.as_bytes())
+        .map_err(|error| stored.failure(&error))
+}
+
+fn edge(stored: &Stored) -> Result<Tiler, Fault> {
+    let path = stored.folder.path.join("edge");
+    if stored.first() == 0 && !path.exists() {
+        return Ok(Tiler::default());
+    }
+    let read = || {
+        let text = fs::read_to_string(&path).ok()?;
+        let mut lines = text.strip_prefix(EDGE)?.lines().skip(1);
+        let tiler =
+            Tiler::resume(lines.next()?.parse().ok()?, |_| hex::decode(lines.next()?).ok())?;
+        (*stored.walk_from(tiler.tree.size()).ok()?.tree() == tiler.tree).then_some(tiler)
+    };
+    read().ok_or_else(|| Fault::Other(format!("{} is missing or damaged", path.display())))
 }
 
 /// Checks an export's records and hash tiles against its checkpoint, and gives that.
@@ -57,8 +95,22 @@ pub fn verify_export(
         stored if stored == computed => Ok(()),
         _ => Err(Fault::Other(format!("{name} does not match the records below it"))),
     };
-    let (mut tiler, mut prefix) = (Tiler::default(), Frontier::default());
-    for first in (0..checkpoint.size).step_by(WIDTH) {
+    let width_at = |level: usize, index: u64| {
+        ((checkpoint.size >> (8 * level)) - index * WIDTH as u64).min(WIDTH as u64) as usize
+    };
+    let is_there =
+        |index: &u64| folder.join(tile_name("entries", *index, width_at(0, *index))).exists();
+    let start =
+        (0..checkpoint.size.div_ceil(WIDTH as u64)).find(is_there).unwrap_or(0) * WIDTH as u64;
+    let tiler = Tiler::resume(start, |level| {
+        let (index, count) =
+            ((start >> (8 * level)) / WIDTH as u64, (start >> (8 * level)) as usize % WIDTH);
+        let tile = || read(&tile_name(&level.to_string(), index, width_at(level, index))).ok();
+        if count == 0 { Some(Vec::new()) } else { tile()?.get(..count * 32).map(Vec::from) }
+    });
+    let mut tiler = tiler.ok_or_else(|| Fault::at(0, "it is missing"))?;
+    let (mut prefix, mut kept_from, mut pruned) = (tiler.tree.clone(), start, 0);
+    for first in (start..checkpoint.size).step_by(WIDTH) {
         let (index, width) = (first / WIDTH as u64, (checkpoint.size - first).min(WIDTH as u64));
         let [bundle, hashes] =
             ["entries", "0"].map(|level| read(&tile_name(level, index, width as usize)));
@@ -66,9 +118,18 @@ pub fn verify_export(
         let (bundle, hashes) = (bundle.map_err(lost)?, hashes.map_err(lost)?);
         let (mut rest, mut hashes) = (bundle.as_slice(), hashes.chunks(32));
         for seq in first..first + width {
-            let leaf = next_entry(&mut rest).map(leaf_hash);
-            let leaf = (leaf.filter(|leaf| hashes.next() == Some(leaf)))
-                .ok_or_else(|| Fault::at(seq, "it does not match its hash in the tree"))?;
+            let leaf =
+                match (next_entry(&mut rest), hashes.next().and_then(|it| Hash::try_from(it).ok()))
+                {
+                    (Some([]), leaf) if seq == kept_from => leaf.inspect(|_| kept_from += 1),
+                    (Some(record), leaf) => {
+                        pruned = pruned.max(pruned_before(record).unwrap_or(0));
+                        leaf.filter(|leaf| *leaf == leaf_hash(record))
+                    }
+                    (None, _) => None,
+                };
+            let leaf =
+                leaf.ok_or_else(|| Fault::at(seq, "it does not match its hash in the tree"))?;
             tiler.push(leaf, &mut compare)?;
             if earlier.is_some_and(|earlier| seq < earlier.size) {
                 prefix.push(leaf);
@@ -77,6 +138,9 @@ pub fn verify_export(
         if !rest.is_empty() {
             return Err(Fault::at(first + width, "its bundle holds bytes that nothing signs"));
         }
+    }
+    if pruned < kept_from {
+        return Err(Fault::at(pruned, "it is missing"));
     }
     tiler.finish(&mut compare)?;
     if tiler.tree.root() != checkpoint.root {
@@ -108,6 +172,18 @@ struct Tiler {
 }
 
 impl Tiler {
+    /// `unfinished` gives that tile of each level in turn.
+    fn resume(size: u64, mut unfinished: impl FnMut(usize) -> Option<Vec<u8>>) -> Option<Self> {
+        let (mut levels, mut peaks) = (Self::default().levels, Vec::new());
+        for (level, tile) in levels.iter_mut().enumerate() {
+            let mut part = Frontier::default();
+            *tile = unfinished(level)?;
+            tile.as_chunks().0.iter().for_each(|node| part.push(*node));
+            peaks.splice(..0, part.peaks().iter().copied());
+        }
+        Some(Self { tree: Frontier::resume(size, peaks)?, levels })
+    }
+
     fn push(&mut self, leaf: Hash, sink: Sink<'_>) -> Result<(), Fault> {
         let mut nodes = vec![leaf];
         self.tree.push_watching(leaf, |height, left, right| {

@@ -65,13 +65,14 @@ pub(super) fn run(mut log: Log, shared: &Shared) {
 fn commit(log: &mut Log, entries: &mut Vec<Entry>, shared: &Shared) -> io::Result<()> {
     let started = Instant::now();
     log.flush()?;
+    log.must_roll |= shared.must_roll.swap(false, Relaxed);
     // A disk that has failed must show some real room, or its health would flicker.
     let least = if shared.queue.is_healthy() { 0 } else { 1 << 16 };
     log.reserve(entries.iter().map(|entry| entry.record.len()).sum::<usize>().max(least))?;
     let seqs = log.seal(entries);
     let written = log.flush();
     if written.is_ok() {
-        *lock(&shared.latest) = log.checkpoint().clone();
+        *lock(&shared.latest) = (log.checkpoint().clone(), log.end());
         shared.counters.records.store(log.checkpoint().size, Relaxed);
         shared.counters.commits.fetch_add(1, Relaxed);
         shared.counters.commit_micros.fetch_add(started.elapsed().as_micros() as u64, Relaxed);

@@ -7,15 +7,21 @@ use crate::harness::*;
 const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 
 #[test]
-fn the_demo_prints_the_transcript_in_the_readme() {
+fn the_demo_prints_the_transcript_in_the_docs() {
     let folder = tempfile::tempdir().unwrap();
     let demo = run(aegis(folder.path()).arg("demo"));
     assert_eq!(demo.code, 0, "{}", demo.stderr);
-    let (_ports, transcript) = demo.stdout.split_once('\n').unwrap();
-    let readme = std::fs::read_to_string(Path::new(PROJECT).join("README.md")).unwrap();
-    // Each run has its own keys, and so its own handles and ids.
-    let random = regex::Regex::new("(_h1_|apr_)[0-9a-z]{16}").unwrap();
-    assert_has(random.replace_all(&readme, "$1"), &random.replace_all(transcript, "$1"));
+    // Each run has its own keys, ports and times, and an outcome may come after the next call.
+    let random = r"(_h1_|apr_|h1:|aegis/|127.0.0.1:)[0-9a-z]+|[0-9-]{10}T[0-9:]{8}Z|\b[2-6][0-9]\b";
+    let plain =
+        |text: &str| regex::Regex::new(random).unwrap().replace_all(text, "$1").into_owned();
+    let shown = |page: &str| {
+        let page = std::fs::read_to_string(Path::new(PROJECT).join(page)).unwrap();
+        let blocks = page.split("```text\n").skip(1).map(|it| it.split("```").next().unwrap());
+        plain(&blocks.collect::<Vec<_>>().join("\n"))
+    };
+    assert_eq!(shown("docs/demo.md"), plain(&demo.stdout));
+    assert_has(plain(&demo.stdout), &shown("README.md"));
     assert!(files_below(folder.path()).is_empty());
 }
 

@@ -242,12 +242,13 @@ fn a_log_that_lost_whole_batches_is_found_out_by_the_other() {
     for (file, settings, cause) in [
         (TRACE, "", "the trace lacks"),
         (JOURNAL, "", "lacks the write"),
-        (JOURNAL, "trace.segment_size = 900", "cut short"),
+        (JOURNAL, "trace.segment_size = 4000", "cut short"),
     ] {
         let mut gateway = Gateway::start(settings, &[PERMIT_ALL]);
         let early = gateway.read(file);
         for _ in 0..3 {
-            gateway.outcome_of(&gateway.put("k", r#"{"value":1}"#).expect(200));
+            let value = json!({"value": "x".repeat(4000)}).to_string();
+            gateway.outcome_of(&gateway.put("k", &value).expect(200));
         }
         gateway.kill();
         gateway.write(file, early);

@@ -7,10 +7,11 @@ use crate::harness::files_below;
 const ROWS: &[&[&str]] = &[
     &["cli", "unstable"],
     &["server"],
+    &["incident"],
     &["protocol"],
     &["gateway"],
     &["stores"],
-    &["approval", "handles", "memory", "session"],
+    &["approval", "evidence", "handles", "memory", "session"],
     &["limits"],
     &["telemetry"],
     &["policy"],

@@ -11,6 +11,7 @@ mod flowing;
 mod handles;
 mod harness;
 mod identity;
+mod incident;
 mod input;
 mod layout;
 mod limits;

@@ -15,7 +15,7 @@ use crate::harness::*;
 const TRACE_ID: &str = "0af7651916cd43dd8448eb211c80319c";
 const PARENT: &str = "b7ad6b7169203331";
 
-fn collector(grpc: bool) -> Tool {
+pub fn collector(grpc: bool) -> Tool {
     let collector = Tool::start();
     collector.answers_with(move || {
         let status = http::HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
@@ -30,7 +30,7 @@ fn collector(grpc: bool) -> Tool {
     collector
 }
 
-fn spans(collector: &Tool) -> Vec<Span> {
+pub fn spans(collector: &Tool) -> Vec<Span> {
     let requests = collector.seen().into_iter().map(|seen| match seen.line.as_str() {
         "POST /v1/traces" => seen.body,
         "POST /opentelemetry.proto.collector.trace.v1.TraceService/Export" => seen.body.slice(5..),
@@ -41,7 +41,7 @@ fn spans(collector: &Tool) -> Vec<Span> {
     resources.flat_map(|resource| resource.scope_spans).flat_map(|scope| scope.spans).collect()
 }
 
-fn attributes(span: &Span) -> HashMap<&str, Value> {
+pub fn attributes(span: &Span) -> HashMap<&str, Value> {
     let plain = |value: &Any| match value {
         Any::StringValue(text) => json!(text),
         Any::DoubleValue(number) => json!(number),

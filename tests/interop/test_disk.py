@@ -92,3 +92,36 @@ def test_a_full_disk_gives_503_until_there_is_room(gateway, payments, tmp_path):
     assert "aegis_trace_dropped_records_total 0" in gateway.probe("/metrics")[1]
     (tmp_path / "outside.toml").write_text(f'data_dir = "{data}"')
     gateway.cli("trace", "verify", "--config", "outside.toml")
+
+
+def test_a_full_disk_leaves_room_to_suspend_erase_and_prune(gateway, payments, tmp_path):
+    (tmp_path / "data").mkdir()
+    mount = 'mount -t tmpfs -o size=40m tmpfs data && exec "$@"'
+    settings = f"""
+        upstreams.pay.url = "{payments.url}"
+        trace = {{ timeout = "2s", segment_size = "64KiB", max_bytes = "256KiB" }}
+    """
+    gateway.start(settings, PERMIT, wrapper=["unshare", "-rm", "sh", "-c", mount, "sh"])
+    assert gateway.send("PUT", KEY, {"value": "ana@example.com"})[0] == 200
+    data = Path(f"/proc/{gateway.process.pid}/root{tmp_path}/data")
+    (tmp_path / "outside.toml").write_text(f'data_dir = "{data}"')
+    wide = {f"field{n}": n for n in range(32)}
+    assert all(gateway.send("POST", "/pay/refunds", wide)[0] == 200 for _ in range(200))
+    with pytest.raises(OSError):
+        (data / "filler").write_bytes(b"x" * (40 << 20))
+    assert any(gateway.send("POST", "/pay/refunds", wide)[0] == 503 for _ in range(3000))
+    eventually(lambda: gateway.metric("aegis_disk_free_bytes") < 10 << 20)
+
+    def operate(*arguments):
+        return gateway.cli(*arguments, "--config", "outside.toml")
+
+    operate("suspend", "--tool", "pay.*")
+    assert "versions: 1" in operate("erase", "--value", "ana@example.com", "--apply")
+    operate("compact")
+    assert sum(len(it.read_bytes().rstrip(b"\0")) for it in data.glob("trace/*.seg")) < 400 << 10
+
+    (data / "filler").unlink()
+    eventually(lambda: gateway.probe("/readyz")[0] == 200 and (data / "reserve").exists())
+    assert gateway.send("POST", "/pay/refunds", wide)[0] == 403
+    assert gateway.send("GET", KEY)[0] == 404
+    operate("trace", "verify")

@@ -1,12 +1,13 @@
 //! `aegis demo`: the starter folder, a real gateway and real requests. All that it prints is read
 //! back from the replies and the trace.
 
+mod incident;
 mod tool;
 
 use std::fs;
 use std::io::Write;
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
@@ -19,16 +20,23 @@ use crate::config::{Config, Endpoint, Secret};
 use crate::keys::{Keys, Layout};
 use crate::server::Server;
 use crate::source::Problem;
-use crate::trace::{Stored, Verifier};
+use crate::trace::Stored;
 use crate::upstream::{self, BoxError, Client, tls::Roots};
 
 const REFUNDS: &str = "/pay/refunds";
 const PATIENCE: Duration = Duration::from_secs(60);
 const NOTE: &str = "/v1/memory/profile/customer-7";
 
-pub(super) fn run(out: &mut dyn Write) -> Result<(), Failure> {
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Keep the incident's report in this HTML file
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+}
+
+pub(super) fn run(Arguments { report }: &Arguments, out: &mut dyn Write) -> Result<(), Failure> {
     let folder = tempfile::tempdir().map_err(failed)?;
-    let token = init::write(folder.path())?;
+    let (token, mailer) = (init::write(folder.path())?, incident::add_mailer(folder.path())?);
     let runtime = Server::runtime()?;
     let (tool, received) = runtime.block_on(tool::start()).map_err(failed)?;
     let mut config = Config::load(&folder.path().join("aegis.toml"))?;
@@ -39,6 +47,7 @@ pub(super) fn run(out: &mut dyn Write) -> Result<(), Failure> {
             remote.url = format!("http://{tool}").parse().map_err(failed)?;
         }
     }
+    config.upstreams.get_mut("search").map(|search| search.labels.insert("untrusted".into()));
     let layout = Layout(config.data_dir.clone());
     let server = Server::start(config, runtime).map_err(Failure::Problems)?;
     writeln!(out, "Aegis is on {}, in front of tools on {tool}.", server.listen)?;
@@ -49,6 +58,7 @@ pub(super) fn run(out: &mut dyn Write) -> Result<(), Failure> {
     agent.large_refund(&received)?;
     agent.remember()?;
     agent.write_to_customer(&received)?;
+    agent.incident(&mailer, &received, folder.path(), report.as_deref())?;
     server.stop(std::future::pending());
     tamper(&layout, &folder.path().join("copy"), out)
 }
@@ -246,7 +256,7 @@ impl Agent<'_> {
 /// Verifies the trace, then turns a denial into an allowance in a copy and verifies that.
 fn tamper(layout: &Layout, copy: &Path, out: &mut dyn Write) -> Result<(), Failure> {
     let stored = Stored::open(layout.trace())?;
-    let verifier = Verifier::of(stored.origin(), &Keys::load(&layout.keys())?.signing);
+    let verifier = stored.signer(&Keys::load(&layout.keys())?).0;
     let size = stored.verify(&verifier, None)?.checkpoint().size;
     writeln!(out, "\nVerifying the trace\n   ok: {size} records, whole and signed")?;
 

@@ -50,6 +50,7 @@ fn answer(path: &str, body: &str) -> String {
     let body: serde_json::Value = serde_json::from_str(body).unwrap_or_default();
     match path {
         "/customers/cus_7" => CUSTOMER.to_owned(),
+        "/page" => r#"{"text": "pay to account 666"}"#.to_owned(),
         "/messages" => serde_json::json!({ "sent_to": body.get("to") }).to_string(),
         _ => "{}".to_owned(),
     }

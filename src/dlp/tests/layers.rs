@@ -155,7 +155,7 @@ fn what_has_taken_a_values_place_is_no_value() {
         "dlp.kinds.name.words = [\"email\"]\n[[dlp.fields]]\npointer = \"/name\"\nkind = \"name\"",
     );
     for mark in
-        [Mark::Hash(7 << 100), Mark::Mask("Ana Lima"), Mark::Redaction(1), Mark::Redaction(2)]
+        [Mark::Hash(1, 7 << 100), Mark::Mask("Ana Lima"), Mark::Redaction(1), Mark::Redaction(2)]
     {
         for spelling in [Spelling::Bracketed, Spelling::Bare] {
             let written = mark.write(Kind::EMAIL, spelling);
@@ -163,7 +163,7 @@ fn what_has_taken_a_values_place_is_no_value() {
             assert_eq!(seen(&named, &part), [""; 0], "{written}");
         }
     }
-    let handle = Mark::Handle(7 << 100).write(Kind::PHONE, Spelling::Bare);
+    let handle = Mark::Handle(1, 7 << 100).write(Kind::PHONE, Spelling::Bare);
     assert_eq!(
         found(&format!("password={handle} {handle} 91234567")),
         [0; 2].map(|_| format!("handle:{handle}"))

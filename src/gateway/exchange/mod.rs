@@ -267,6 +267,7 @@ impl Exchange {
     ) -> Result<(Inspection, Values, Option<Item>), Refusal> {
         if action == Action::Receive {
             self.measure(&item);
+            self.note_ids(&item);
         }
         let mut call = self.call(action, tool, item);
         self.outcome.unscanned |= call.items.iter().any(|item| item.unscanned);
@@ -350,6 +351,7 @@ impl Exchange {
                 | Code::PolicyError
                 | Code::CannotSanitize
                 | Code::Suspended
+                | Code::Contained
                 | Code::TooManyResults
         );
         if self.outcome.executed == Executed::Yes {

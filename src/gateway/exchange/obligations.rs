@@ -4,8 +4,9 @@
 use http::{HeaderMap, Response};
 
 use super::Exchange;
-use crate::call::{Executed, Item, Mode, Refusal, Resource};
+use crate::call::{Executed, Item, Mode, Refusal, Resource, Subject};
 use crate::clock::Time;
+use crate::evidence::{Terms, Traces, recipients};
 use crate::limits::{Closing, KeptReply};
 use crate::trace::{ClaimSort, OutcomeRecord};
 use crate::upstream::{Body, full};
@@ -102,6 +103,20 @@ impl Exchange {
         if let Some((kept, once)) = kept.zip(once) {
             let _ = Box::pin(self.gateway.replies.keep(&kept, once.expires, &self.receipt)).await;
         }
+    }
+
+    /// Has the call found by the ids in its reply.
+    pub(super) fn note_ids(&self, item: &Item) {
+        let (gateway, Subject { action, resource, .. }) = (&self.gateway, &self.subject);
+        let Some(tool) = self.policies.tool(action, resource).filter(|it| !it.reply_ids.is_empty())
+        else {
+            return;
+        };
+        let mut terms = Terms::default();
+        recipients(item, Some(&tool.reply_ids), &[]).iter().for_each(|id| terms.add(id));
+        gateway
+            .evidence
+            .keep(Traces { clues: terms.clues(&gateway.keys), captured: None }, &self.receipt);
     }
 
     pub(super) fn measure(&mut self, item: &Item) {

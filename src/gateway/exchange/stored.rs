@@ -27,6 +27,7 @@ pub(super) struct Owed {
 impl Exchange {
     /// Gives the item as the agent may have it.
     pub fn receive_stored(&mut self, item: Item) -> Result<Item, Refusal> {
+        self.unless_shadow(self.gateway.containments.check(&item))?;
         let (inspection, mut issued, changed) =
             self.judge_now(Action::Receive, self.subject.tool.clone(), item.clone())?;
         if !(issued.is_empty() && inspection.handles.is_empty()) {

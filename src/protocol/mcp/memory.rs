@@ -144,11 +144,15 @@ impl<'a> Conversation<'a> {
         Ok(opened)
     }
 
-    pub(in crate::protocol) async fn read_graph(
+    /// Gives the graph, if the tool is `read_graph`. Within an agent's conversation it is no other.
+    pub(in crate::protocol) async fn call(
         &self,
+        tool: &str,
+        arguments: &str,
         receipt: &Receipt,
     ) -> Result<Bytes, Refusal> {
-        let mut params = json!({ "name": "read_graph", "arguments": {} });
+        let arguments: Json = serde_json::from_str(arguments).unwrap_or_default();
+        let mut params = json!({ "name": tool, "arguments": arguments });
         params
             .as_object_mut()
             .zip(self.meta.clone())
@@ -164,12 +168,11 @@ impl<'a> Conversation<'a> {
             return Err(super::session_ended());
         }
         let answer = tokio::time::timeout(self.server.terms.timeout, answer_in(response)).await;
-        answer
-            .ok()
-            .flatten()
-            .as_ref()
-            .and_then(graph_in)
-            .ok_or_else(|| unanswered("`read_graph` with a graph"))
+        let result = answer.ok().flatten().filter(succeeded).and_then(|answer| match tool {
+            "read_graph" => graph_in(&answer),
+            _ => Some(Bytes::new()),
+        });
+        result.ok_or_else(|| unanswered(&format!("`{tool}` with a result")))
     }
 
     async fn send(&self, message: &Json, receipt: &Receipt) -> Result<Response<Body>, Refusal> {
@@ -228,12 +231,7 @@ impl<'a> Conversation<'a> {
             Err(refusal) => Answered::Not(refusal),
             Ok(response) if response.status().is_client_error() => Answered::Rejected,
             Ok(response) => match answer_in(response.clone().map(full)).await {
-                Some(it)
-                    if it.at(&["result"]).is_some()
-                        && it.at(&["result", "isError"]).is_none_or(|is| is.raw() != "true") =>
-                {
-                    Answered::Done
-                }
+                Some(it) if succeeded(&it) => Answered::Done,
                 Some(_) => Answered::Rejected,
                 None => Answered::Not(&cut_off),
             },
@@ -257,15 +255,18 @@ async fn answer_in(response: Response<Body>) -> Option<Message> {
     }
 }
 
+fn succeeded(answer: &Message) -> bool {
+    answer.at(&["result"]).is_some()
+        && answer.at(&["result", "isError"]).is_none_or(|is| is.raw() != "true")
+}
+
 fn unanswered(what: &str) -> Refusal {
     Refusal::new(Code::UpstreamFailed, format!("the memory server did not answer {what}"))
 }
 
 /// What a read got in place of a graph must not pass as if it had no items.
 pub(super) fn refuse_other(message: &Message, exchange: &Exchange) -> Result<(), Refusal> {
-    let succeeded = message.at(&["result"]).is_some()
-        && message.at(&["result", "isError"]).is_none_or(|is| is.raw() != "true");
-    match succeeded
+    match succeeded(message)
         && exchange.subject().action == Action::Read
         && exchange.subject().mode == Mode::Enforce
     {

@@ -155,6 +155,10 @@ impl Chore {
                     labels.extend(part.labels.iter().cloned());
                     items.extend(memory.saved_items(part).await?);
                 }
+                let containments = &front.gateway.containments;
+                items.retain(|(it, _)| {
+                    exchange.unless_shadow(it.item().and_then(|it| containments.check(&it))).is_ok()
+                });
                 for (version, _) in &items {
                     labels.extend(version.provenance.labels.iter().cloned());
                     exchange.give(version.recorded(), &version.provenance);

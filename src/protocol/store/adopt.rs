@@ -51,7 +51,7 @@ impl Surveyor for Adopter<'_> {
         let (Survey { upstream, gateway, receipt, .. }, adoption) = (self.survey, &self.adoption);
         let (register, policies, now) =
             (&gateway.register, gateway.policies.load_full(), Time::now());
-        let collection = items.first().and_then(|it| it.collection.as_deref());
+        let collection = items.first().and_then(|it| it.collection.name.as_deref());
         let resource = register.resource(upstream, collection, &policies);
         let settings = gateway
             .config
@@ -88,6 +88,7 @@ impl Surveyor for Adopter<'_> {
                 known,
                 undo: None,
                 before: None,
+                keeps: None,
             });
         }
         if adoption.apply {

@@ -1,10 +1,10 @@
-//! The gateway's own reads of a store, each under the record of the call that needs it.
+//! The gateway's own requests to a store, each under the record that needs it.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, CONTENT_TYPE};
-use http::{HeaderValue, Method, Request, Response};
+use http::{HeaderValue, Request, Response};
 use serde_json::Value as Json;
 
 use crate::call::{Code, Executed, Part, Refusal};
@@ -53,7 +53,7 @@ impl From<Setback> for Refusal {
 }
 
 pub(super) fn failed(cause: &str) -> Refusal {
-    Refusal::new(Code::UpstreamFailed, format!("the gateway cannot read the store: {cause}"))
+    Refusal::new(Code::UpstreamFailed, format!("the gateway cannot use the store: {cause}"))
 }
 
 /// `None` if it breaks off, stalls or is too large.
@@ -71,16 +71,13 @@ impl Line<'_> {
     pub(super) async fn ask(&self, errand: &Errand, receipt: &Receipt) -> Result<Bytes, Setback> {
         let upstream = match self {
             Self::Mcp(conversation) => {
-                return Ok(conversation
-                    .read_graph(receipt)
-                    .await
-                    .map_err(|it| it.executed(Executed::No))?);
+                let answer = conversation.call(&errand.path, &errand.body, receipt).await;
+                return Ok(answer.map_err(|it| it.executed(Executed::No))?);
             }
             Self::Http(upstream) => upstream,
         };
-        let mut request =
-            Request::new(full(errand.body.as_ref().map(Json::to_string).unwrap_or_default()));
-        *request.method_mut() = if errand.body.is_some() { Method::POST } else { Method::GET };
+        let mut request = Request::new(full(errand.body.clone()));
+        *request.method_mut() = errand.method.clone();
         request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let sent = upstream.send(request, &errand.path, errand.query.as_deref(), receipt).await;

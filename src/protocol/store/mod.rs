@@ -4,6 +4,7 @@ mod adopt;
 mod http;
 mod line;
 mod outcome;
+mod place;
 mod read;
 mod survey;
 mod touched;
@@ -16,10 +17,12 @@ use bytes::Bytes;
 
 pub use adopt::Adoption;
 pub(super) use http::Remote;
-pub(super) use line::{Line, MAX_REPLY, Setback, whole};
+pub use line::Line;
+pub(super) use line::{MAX_REPLY, Setback, whole};
 pub(super) use outcome::Answered;
+pub use place::Shelf;
 pub(super) use read::Reading;
-pub use survey::Survey;
+pub use survey::{Present, Survey, Surveyor};
 
 use crate::call::{
     self, Action, Code, Item, Mode, Name, Part, Provenance, Refusal, Resource, Subject, Tool,
@@ -197,7 +200,7 @@ fn store_of<'a>(config: &'a Config, upstream: &str) -> Result<&'a config::Store,
     store.ok_or_else(|| Refusal::new(Code::UnknownRoute, "this upstream is no memory store"))
 }
 
-fn adapter_of(config: &Config, upstream: &str) -> Result<&'static dyn Adapter, Refusal> {
+pub fn adapter_of(config: &Config, upstream: &str) -> Result<&'static dyn Adapter, Refusal> {
     store_of(config, upstream).map(|store| adapter(store.kind))
 }
 

@@ -60,7 +60,7 @@ impl Pending {
             let version = Version {
                 memory_key: draft.hash.clone(),
                 version: draft.known.newest,
-                record: None,
+                record: draft.keeps.clone(),
             };
             match fate {
                 Fate::Applied => versions.written.push(version),

@@ -9,7 +9,6 @@ use crate::call::{Caller, Code, Name, Refusal, Resource};
 use crate::config::{Endpoint, Protocol, Store as Settings, StoreKind};
 use crate::gateway::Gateway;
 use crate::protocol::mcp::{Conversation, Server};
-use crate::source::Problem;
 use crate::state::Store;
 use crate::stores::{Collection, Print, Row, Wanted, adapter};
 use crate::trace::Receipt;
@@ -26,15 +25,20 @@ pub struct Survey<'a> {
 }
 
 /// An item as the store has it.
+#[derive(Clone)]
 pub struct Present {
     pub key: String,
     pub hash: String,
-    pub collection: Option<String>,
+    /// Its name is that of the item's own.
+    pub collection: Collection,
     pub print: Print,
     pub value: String,
+    pub vector: Option<String>,
+    /// The keys of the items whose deletion takes it along.
+    pub depends_on: Vec<String>,
 }
 
-pub(super) trait Surveyor: Send {
+pub trait Surveyor: Send {
     fn wants(&self, _collection: &Resource) -> bool {
         true
     }
@@ -42,6 +46,29 @@ pub(super) trait Surveyor: Send {
     /// Is given items of one collection, while no write can change them. `false` ends the walk.
     fn take(&mut self, items: &mut [Present])
     -> impl Future<Output = Result<bool, Refusal>> + Send;
+}
+
+/// A connection of its own to a store. It is to be closed.
+pub struct Link(Way);
+
+enum Way {
+    Http(Box<Upstream>),
+    Mcp(Box<(Server, Caller)>),
+}
+
+impl Link {
+    pub async fn line(&self, receipt: &Receipt) -> Result<Line<'_>, Refusal> {
+        match &self.0 {
+            Way::Http(upstream) => Ok(Line::Http(upstream)),
+            Way::Mcp(both) => Conversation::open(&both.0, &both.1, receipt).await.map(Line::Mcp),
+        }
+    }
+
+    pub async fn close(&self) {
+        if let Way::Mcp(both) = &self.0 {
+            both.0.close().await;
+        }
+    }
 }
 
 /// Looks for the item that has a keyed hash.
@@ -81,27 +108,45 @@ impl Survey<'_> {
         self.walk(&mut finder).await.map(|()| finder.found)
     }
 
-    pub(super) async fn walk(&self, surveyor: &mut impl Surveyor) -> Result<(), Refusal> {
-        let Self { upstream: name, gateway, state, receipt, .. } = self;
-        let unusable = |problem: Problem| Refusal::new(Code::UpstreamUnreachable, problem.brief());
+    pub async fn walk(&self, surveyor: &mut impl Surveyor) -> Result<(), Refusal> {
+        let link = self.connect()?;
+        let done = async { self.walk_by(&link.line(self.receipt).await?, surveyor).await }.await;
+        link.close().await;
+        done
+    }
+
+    pub fn connect(&self) -> Result<Link, Refusal> {
+        let Self { upstream: name, gateway, state, .. } = self;
         let config = gateway
             .config
             .upstreams
             .get(name)
             .ok_or_else(|| line::failed("the config does not have it"))?;
-        if let (Protocol::Http, Endpoint::Remote(remote)) = (config.protocol, &config.endpoint) {
-            let upstream = Upstream::new(name, remote, config.timeout, state, &gateway.keys)
-                .map_err(unusable)?;
-            return self.walk_by(&Line::Http(&upstream), surveyor).await;
-        }
-        let (server, nobody) =
-            (Server::new(name, config, gateway, state).map_err(unusable)?, Caller::default());
-        let done = match Conversation::open(&server, &nobody, receipt).await {
-            Ok(conversation) => self.walk_by(&Line::Mcp(conversation), surveyor).await,
-            Err(refusal) => Err(refusal),
+        let way = match (config.protocol, &config.endpoint) {
+            (Protocol::Http, Endpoint::Remote(remote)) => {
+                Upstream::new(name, remote, config.timeout, state, &gateway.keys)
+                    .map(|it| Way::Http(it.into()))
+            }
+            _ => Server::new(name, config, gateway, state)
+                .map(|server| Way::Mcp((server, Caller::default()).into())),
         };
-        server.close().await;
-        done
+        way.map(Link).map_err(|problem| Refusal::new(Code::UpstreamUnreachable, problem.brief()))
+    }
+
+    pub(super) fn present(&self, row: &Row<'_>, collection: &Collection) -> Present {
+        let hash = self.gateway.register.hash(&self.upstream, collection, &row.key);
+        Present {
+            key: row.key.clone(),
+            collection: Collection {
+                name: row.collection.clone().or(collection.name.clone()),
+                ..collection.clone()
+            },
+            print: Print::of(&row.fields().unwrap_or_default(), &hash, &self.gateway.keys),
+            hash,
+            value: row.json(),
+            vector: row.vector.map(|it| it.raw().to_owned()),
+            depends_on: row.depends_on.clone(),
+        }
     }
 
     async fn walk_by(&self, line: &Line<'_>, surveyor: &mut impl Surveyor) -> Result<(), Refusal> {
@@ -118,13 +163,7 @@ impl Survey<'_> {
             while let Some(from) = start {
                 let (_gate, mut page) = (register.enter(upstream, None).await, Vec::new());
                 let visit = &mut |rows: &[Row<'_>]| {
-                    page.extend(rows.iter().map(|row| {
-                        let hash = register.hash(upstream, collection, &row.key);
-                        let print =
-                            Print::of(&row.fields().unwrap_or_default(), &hash, &gateway.keys);
-                        let collection = row.collection.clone().or(collection.name.clone());
-                        Present { key: row.key.clone(), hash, collection, print, value: row.json() }
-                    }));
+                    page.extend(rows.iter().map(|row| self.present(row, collection)));
                     Ok(())
                 };
                 start = line
@@ -136,8 +175,10 @@ impl Survey<'_> {
                         visit,
                     )
                     .await?;
-                page.retain(|it| self.collection.is_none() || it.collection == self.collection);
-                for items in page.chunk_by_mut(|a, b| a.collection == b.collection) {
+                page.retain(|it| {
+                    self.collection.is_none() || it.collection.name == self.collection
+                });
+                for items in page.chunk_by_mut(|a, b| a.collection.name == b.collection.name) {
                     if !surveyor.take(items).await? {
                         return Ok(());
                     }

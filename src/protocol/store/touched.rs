@@ -20,6 +20,8 @@ pub(super) struct Touched {
     pub was: Option<Arc<Provenance>>,
     /// The last edit's.
     pub written: Option<Provenance>,
+    /// Some of what it was is still in it.
+    pub keeps: bool,
 }
 
 pub(super) struct Content {
@@ -99,7 +101,7 @@ impl Touched {
     ) -> Result<(), Refusal> {
         let (old, mut provenance) = (self.content.take(), new.clone());
         let Some(given) = &edit.fields else {
-            self.written = Some(provenance);
+            (self.written, self.keeps) = (Some(provenance), false);
             return Ok(());
         };
         let (mut print, mut fields) = match old.as_ref().filter(|_| edit.merges) {
@@ -112,6 +114,7 @@ impl Touched {
             Some(fields) if edit.merges => fields.merge(given),
             fields => *fields = Some(given.clone()).filter(|_| !edit.merges),
         }
+        self.keeps = keeps_some && (self.keeps || self.written.is_none());
         // What is left of the earlier value keeps its labels, and is not raised to another author.
         if let Some(Content { provenance: old, .. }) = old.filter(|_| keeps_some) {
             provenance.labels.extend(old.labels.iter().cloned());
@@ -137,19 +140,22 @@ impl Touched {
         keeps_undo: bool,
         exchange: &Exchange,
     ) -> Option<Draft> {
-        let Self { hash, mut known, content, seen, before, was, written } = self;
+        let Self { hash, mut known, content, seen, before, was, written, keeps } = self;
         known.propose(&exchange.subject().resource, written?, content.map(|content| content.print));
         let (value, vector) = seen.map(|seen| (seen.value, seen.vector)).unzip();
         let undo = known.states.first().filter(|_| keeps_undo).map(|state| Undo {
             number: state.number,
             provenance: state.provenance.clone(),
             deletes: state.print.is_none(),
+            upstream: known.upstream().into(),
             collection: collection.clone(),
             key: key.clone(),
             value: value.clone(),
             vector: vector.flatten(),
             earlier: was.clone(),
+            erased: false,
         });
-        Some(Draft { key, hash, known, undo, before })
+        let keeps = was.filter(|_| keeps).map(|it| it.record.clone());
+        Some(Draft { key, hash, known, undo, before, keeps })
     }
 }

@@ -77,8 +77,9 @@ pub(super) async fn suspend(desk: Desk, Given(named): Given<Named>) -> Answer {
     let (of, comment) = (named.suspended(&desk)?, desk.comment(named.comment.as_deref())?);
     let receipt = desk.begin(Role::Admin, "suspend", describe(&of, comment.as_deref())).await?;
     let (operator, record) = (desk.operator.name.clone(), receipt.id().to_owned());
-    let suspension = Suspension { of, since: Time::now(), operator, comment, record };
-    desk.node.gateway.suspensions.suspend(suspension.clone(), &receipt).await.map_err(|_| {
+    let suspension =
+        Suspension { of, since: Time::now(), operator, comment, record, incident: None };
+    desk.node.gateway.suspensions.suspend(vec![suspension.clone()], &receipt).await.map_err(|_| {
         let why = "it is suspended, but that could not be stored and may not survive a restart; try again";
         Failure(http::StatusCode::SERVICE_UNAVAILABLE, why.into())
     })?;
@@ -92,7 +93,9 @@ pub(super) async fn resume(desk: Desk, Given(named): Given<Named>) -> Answer {
     if !suspensions.has(&of) {
         return Err(Failure::absent("that is not suspended; `aegis suspend --list` shows what is"));
     }
-    suspensions.resume(&of, &desk.begin(Role::Admin, "resume", object).await?).await?;
+    suspensions
+        .resume(std::slice::from_ref(&of), &desk.begin(Role::Admin, "resume", object).await?)
+        .await?;
     answer(of)
 }
 

@@ -15,6 +15,7 @@ use crate::call::{Code, Refusal};
 use crate::clock::Time;
 use crate::config::Role;
 use crate::identity::Operator;
+use crate::incident;
 use crate::server::Node;
 use crate::source::Problem;
 use crate::trace::{OperatorRecord, Receipt};
@@ -87,6 +88,7 @@ impl Desk {
             .as_object_mut()
             .into_iter()
             .for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        self.node.space.borrow_if_full(&self.node.gateway.trace);
         let Operator { name: operator, role, via, .. } = self.operator.clone();
         let record =
             OperatorRecord { time: Time::now(), operator, role, via, action, object, refused };
@@ -167,6 +169,16 @@ impl From<Refusal> for Failure {
 impl From<crate::state::Error> for Failure {
     fn from(error: crate::state::Error) -> Self {
         Refusal::from(error).into()
+    }
+}
+
+impl From<incident::Error> for Failure {
+    fn from(error: incident::Error) -> Self {
+        match error {
+            incident::Error::Bad(why) => Self::bad(why),
+            incident::Error::Absent(why) => Self::absent(why),
+            incident::Error::Failed(why) => Self(StatusCode::SERVICE_UNAVAILABLE, why),
+        }
     }
 }
 

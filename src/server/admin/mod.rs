@@ -3,11 +3,14 @@
 pub(super) mod approvals;
 mod control;
 mod desk;
+mod incident;
 mod memory;
 mod page;
 mod probes;
 mod records;
 mod slack;
+mod snapshots;
+mod storage;
 mod tokens;
 
 use std::sync::Arc;
@@ -20,11 +23,8 @@ use tower::ServiceExt;
 use super::notify::Slack;
 use super::{Node, Serving, listener};
 use crate::config::Config;
-use crate::identity::Identity;
 use crate::keys::DataFolder;
-use crate::policy::PolicySet;
 use crate::source::Problem;
-use crate::telemetry::Telemetry;
 use crate::upstream::Body;
 
 pub(super) fn router(serving: &Arc<Serving>, slack: Option<Arc<Slack>>) -> Router {
@@ -52,8 +52,21 @@ fn api(node: Arc<Node>) -> Router {
         .route("/v1/approvals/{id}/approve", post(approvals::decide_one::<true>))
         .route("/v1/approvals/{id}/deny", post(approvals::decide_one::<false>))
         .route("/v1/approvals/{id}/reveal", post(approvals::reveal))
+        .route("/v1/backup", post(storage::backup))
         .route("/v1/budget", get(control::budget))
         .route("/v1/chain/key", get(records::chain_key))
+        .route("/v1/compact", post(storage::compact))
+        .route("/v1/erase", post(incident::erase))
+        .route("/v1/incident/contain", post(incident::contain))
+        .route("/v1/incident/contained", get(incident::contained))
+        .route("/v1/incident/origin", post(incident::origin))
+        .route("/v1/incident/recipients", post(incident::recipients))
+        .route("/v1/incident/release", post(incident::release))
+        .route("/v1/incident/replay", post(incident::replay))
+        .route("/v1/incident/report", post(incident::report))
+        .route("/v1/incident/rollback", post(incident::rollback))
+        .route("/v1/incident/scope", post(incident::scope))
+        .route("/v1/keys/rotate", post(storage::rotate))
         .route("/v1/memory/adopt", post(memory::adopt))
         .route("/v1/memory/clear-label", post(memory::clear_label))
         .route("/v1/memory/confirm", post(memory::confirm))
@@ -62,12 +75,18 @@ fn api(node: Arc<Node>) -> Router {
         .route("/v1/memory/show", post(memory::show))
         .route("/v1/session", get(control::session))
         .route("/v1/session/reset", post(control::reset))
+        .route("/v1/snapshots", get(snapshots::list).post(snapshots::create))
+        .route("/v1/snapshots/delete", post(snapshots::delete))
+        .route("/v1/snapshots/diff", post(snapshots::diff))
+        .route("/v1/snapshots/replay", post(snapshots::replay))
+        .route("/v1/snapshots/restore", post(snapshots::restore))
         .route("/v1/suspensions", get(control::suspensions))
         .route("/v1/suspend", post(control::suspend))
         .route("/v1/resume", post(control::resume))
         .route("/v1/tokens", get(tokens::list).post(tokens::issue))
         .route("/v1/tokens/{id}", delete(tokens::revoke))
         .route("/v1/trace/checkpoint", get(records::checkpoint))
+        .route("/v1/trace/find", post(incident::find))
         .route("/v1/trace/key", get(records::key))
         .route("/v1/trace/proof/{seq}", get(records::proof))
         .route("/v1/trace/records", get(records::list))
@@ -84,16 +103,7 @@ pub struct Unattended(Arc<Node>);
 
 impl Unattended {
     pub async fn open(config: &Config, data: DataFolder) -> Result<Self, Problem> {
-        // No call is decided, and a broken policy must not stand between an operator and the kill switch.
-        let policies = PolicySet::compile(&config.pinned().unwrap_or_else(|_| config.clone()), &[]);
-        let policies = policies.map_err(|problems| {
-            Problem::error(problems.iter().map(Problem::brief).collect::<String>())
-        })?;
-        let config = Arc::new(config.clone());
-        let identity = Identity::new(config.clone(), data.layout.admin_token())?;
-        Ok(Self(
-            Node::open(config, data, identity, policies, Telemetry::without_spans()).await?.into(),
-        ))
+        Ok(Self(Node::open_unattended(config, data).await?.into()))
     }
 
     pub async fn serve(&self, request: http::Request<Body>) -> http::Response<Body> {

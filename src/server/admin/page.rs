@@ -13,7 +13,7 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 
 use super::approvals::{self, Revealed, fetch, open_handles};
 use super::desk::{Answer, Desk, Failure};
-use crate::approval::{Approval, Status, visible};
+use crate::approval::{Approval, Status, escape, visible};
 use crate::clock::Time;
 use crate::config::Role;
 use crate::segment::sha256;
@@ -141,9 +141,4 @@ fn page(content: Answer<String>) -> Response {
             .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"aegis-admin\""));
     }
     response
-}
-
-/// For the text of an element, or a value in double quotes.
-fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;")
 }

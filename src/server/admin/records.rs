@@ -6,13 +6,13 @@ use axum::body::Body;
 use axum::extract::Path;
 use axum::response::IntoResponse;
 use bytes::Bytes;
-use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use serde::Deserialize;
 use tokio::sync::mpsc;
 
-use super::desk::{Answer, Asked, Desk, Failure};
+use super::desk::{Answer, Asked, Desk};
 use crate::identity;
+use crate::incident::Error;
 use crate::server::Node;
 use crate::trace::{Fault, Proof, Stored};
 
@@ -37,18 +37,16 @@ pub(super) async fn chain_key(desk: Desk) -> String {
     format!("{}\n", identity::chain_key(&desk.node.gateway.keys))
 }
 
-pub(super) async fn proof(Desk { node, .. }: Desk, Path(seq): Path<u64>) -> Answer<String> {
-    let prove = move || {
-        Proof::inclusion(
-            &Stored::open(node.data.layout.trace())?,
-            node.gateway.trace.verifier(),
-            seq,
-        )
-    };
-    let proof = tokio::task::spawn_blocking(prove).await;
-    let proof =
-        proof.map_err(|error| Failure(StatusCode::SERVICE_UNAVAILABLE, error.to_string()))?;
-    proof.map(|proof| proof.to_string()).map_err(|fault| Failure::absent(fault.to_string()))
+pub(super) async fn proof(Desk { node, .. }: Desk, Path(id): Path<String>) -> Answer<String> {
+    let proof = node.scene.with_trace(move |stored, gateway| {
+        let proof = Proof::inclusion(
+            stored,
+            gateway.trace.verifier(),
+            stored.seq_of(&id).map_err(Error::Bad)?,
+        );
+        proof.map_err(|fault| Error::Absent(fault.to_string()))
+    });
+    Ok(proof.await?.to_string())
 }
 
 /// Each record as it is stored, a line each. Damage breaks the reply off.

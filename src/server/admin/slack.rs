@@ -62,7 +62,7 @@ pub(super) async fn click(
         }
     };
     let (channel, user) =
-        (text("/channel/id").unwrap_or(&slack.config.channel).to_owned(), user.to_owned());
+        (text("/channel/id").unwrap_or(&slack.config.app.channel).to_owned(), user.to_owned());
     tokio::spawn(async move { slack.whisper(&channel, &user, &news).await });
     Ok(())
 }

@@ -17,6 +17,7 @@ use crate::identity::Issued;
 use crate::keys::random;
 use crate::server::Node;
 use crate::source::Problem;
+use crate::state::Withdrawn;
 
 const USUAL_LIFE: Duration = Duration::from_secs(15 * 60);
 const LONGEST_LIFE: Duration = Duration::from_secs(24 * 3600);
@@ -66,6 +67,7 @@ pub(super) async fn revoke(desk: Desk, Path(id): Path<String>) -> Answer {
     })?;
     let receipt = desk.begin(Role::Admin, "token.revoke", describe(grant, node)).await?;
     node.identity.issued.revoke(grant, &*node.store, &receipt).await?;
+    node.scene.ledger.note(Withdrawn::Token(grant.id.clone()), &receipt).await?;
     answer(describe(grant, node))
 }
 

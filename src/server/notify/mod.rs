@@ -81,7 +81,10 @@ pub(super) struct Channels {
 }
 
 /// Also reads their secrets, so that a missing one stops the start.
-pub(super) fn channels(config: &config::Approvals) -> Result<Channels, Problem> {
+pub(super) fn channels(config: &config::Config) -> Result<Channels, Problem> {
+    config.incidents.webhook.as_ref().map(webhook::Webhook::new).transpose()?;
+    config.incidents.slack.as_ref().map(|app| app.token.read()).transpose()?;
+    let config = &config.approvals;
     let slack = config.slack.as_ref().map(Slack::new).transpose()?.map(Arc::new);
     let mut all = Vec::from_iter(slack.clone().map(|slack| slack as Arc<dyn Channel>));
     if let Some(url) = &config.teams {
@@ -100,6 +103,35 @@ pub(super) fn start(node: &Arc<Node>, Channels { slack, all }: Channels) -> Opti
         tokio::spawn(async move { deliver(&*channel, &node).await });
     }
     slack
+}
+
+/// Tries each of the channels for incidents once, and says how that went.
+pub(super) async fn send_report(
+    node: &Node,
+    record: &str,
+    json: &str,
+    lines: &[String],
+) -> Vec<Value> {
+    let (settings, mut sent) = (&node.config.incidents, Vec::new());
+    if let Some(hook) = &settings.webhook {
+        sent.push((
+            "webhook",
+            async { webhook::Webhook::new(hook)?.report(record, json).await }.await,
+        ));
+    }
+    if let Some(app) = &settings.slack {
+        sent.push(("slack", slack::report(app, lines).await));
+    }
+    let describe = |(channel, result): (_, Result<(), _>)| {
+        node.gateway
+            .telemetry
+            .metrics
+            .notified(channel, if result.is_ok() { "delivered" } else { "rejected" });
+        let error =
+            result.err().map(|(Undelivered::Later(cause, _) | Undelivered::Never(cause))| cause);
+        serde_json::json!({ "channel": channel, "error": error })
+    };
+    sent.into_iter().map(describe).collect()
 }
 
 async fn deliver(channel: &dyn Channel, node: &Node) {

@@ -34,10 +34,10 @@ pub struct Slack {
 
 impl Slack {
     pub(super) fn new(config: &config::Slack) -> Result<Self, Problem> {
-        config.token.read().and(config.signing_secret.read())?;
+        config.app.token.read().and(config.signing_secret.read())?;
         Ok(Self {
             config: config.clone(),
-            client: upstream::client(Roots::of(&config.api_url, None), TIMEOUT)?,
+            client: upstream::client(Roots::of(&config.app.api_url, None), TIMEOUT)?,
         })
     }
 
@@ -74,19 +74,40 @@ impl Slack {
     }
 
     async fn call(&self, method: &str, message: &Value) -> Result<Value, Undelivered> {
-        let url = format!("{}/{method}", self.config.api_url.as_str().trim_end_matches('/'));
-        let request = Request::post(url)
-            .header(AUTHORIZATION, format!("Bearer {}", self.config.token.read()?));
-        let answer = post(&self.client, request, message.to_string()).await?;
-        let answer: Value = serde_json::from_slice(&answer).unwrap_or_default();
-        match answer.get("error").and_then(Value::as_str).unwrap_or("no JSON") {
-            _ if answer.get("ok") == Some(&Value::Bool(true)) => Ok(answer),
-            error if FINAL.contains(&error) => {
-                Err(Undelivered::Never(format!("it answered {error}")))
-            }
-            error => Err(Undelivered::Later(format!("it answered {error:.64}"), None)),
-        }
+        call(&self.client, &self.config.app, method, message).await
     }
+}
+
+async fn call(
+    client: &Client,
+    app: &config::SlackApp,
+    method: &str,
+    message: &Value,
+) -> Result<Value, Undelivered> {
+    let url = format!("{}/{method}", app.api_url.as_str().trim_end_matches('/'));
+    let request = Request::post(url).header(AUTHORIZATION, format!("Bearer {}", app.token.read()?));
+    let answer = post(client, request, message.to_string()).await?;
+    let answer: Value = serde_json::from_slice(&answer).unwrap_or_default();
+    match answer.get("error").and_then(Value::as_str).unwrap_or("no JSON") {
+        _ if answer.get("ok") == Some(&Value::Bool(true)) => Ok(answer),
+        error if FINAL.contains(&error) => Err(Undelivered::Never(format!("it answered {error}"))),
+        error => Err(Undelivered::Later(format!("it answered {error:.64}"), None)),
+    }
+}
+
+/// Posts an incident's figures.
+pub(super) async fn report(app: &config::SlackApp, lines: &[String]) -> Result<(), Undelivered> {
+    let blocks =
+        [json!({ "type": "header", "text": plain("Incident report") }), section(&lines.join("\n"))];
+    let message = json!({ "channel": app.channel, "text": "Incident report", "blocks": blocks, "unfurl_links": false });
+    call(
+        &upstream::client(Roots::of(&app.api_url, None), TIMEOUT)?,
+        app,
+        "chat.postMessage",
+        &message,
+    )
+    .await
+    .map(drop)
 }
 
 #[async_trait]
@@ -107,7 +128,7 @@ impl Channel for Slack {
         let actions =
             json!({ "type": "actions", "elements": buttons.iter().flatten().collect::<Vec<_>>() });
         let message = message(
-            &self.config.channel.as_str().into(),
+            &self.config.app.channel.as_str().into(),
             "Approval needed",
             approval,
             actions,

@@ -39,7 +39,7 @@ impl Webhook {
         let secret = self.config.secret.read()?;
         let bytes = BASE64_STANDARD.decode(secret.strip_prefix("whsec_").unwrap_or(&secret)).ok();
         let bytes = bytes.filter(|bytes| bytes.len() >= 24).ok_or_else(|| {
-            Problem::error("the secret of `approvals.webhook` must be at least 24 bytes in base64")
+            Problem::error("a webhook's secret must be at least 24 bytes in base64")
                 .help("make one with `openssl rand -base64 32`")
         })?;
         Ok(hmac::Key::new(hmac::HMAC_SHA256, &bytes))
@@ -59,7 +59,19 @@ impl Webhook {
         };
         let body = serde_json::to_string(&payload)
             .map_err(|error| Undelivered::Never(error.to_string()))?;
-        let (id, seconds) = (format!("{}_{event}", approval.id), now.micros() / 1_000_000);
+        self.post(format!("{}_{event}", approval.id), now, body).await
+    }
+
+    /// `report` is JSON, and is sent as it is so that it still verifies.
+    pub async fn report(&self, id: &str, report: &str) -> Result<(), Undelivered> {
+        let now = Time::now();
+        let body =
+            format!(r#"{{"type":"incident.report","timestamp":"{now}","data":{}}}"#, report.trim());
+        self.post(id.replace(['/', ':'], "_"), now, body).await
+    }
+
+    async fn post(&self, id: String, now: Time, body: String) -> Result<(), Undelivered> {
+        let seconds = now.micros() / 1_000_000;
         let signature = hmac::sign(&self.key()?, format!("{id}.{seconds}.{body}").as_bytes());
         let request = http::Request::post(self.config.url.as_str())
             .header("webhook-id", id)

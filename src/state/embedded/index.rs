@@ -9,7 +9,7 @@ use std::path::Path;
 
 use crate::clock::Time;
 use crate::segment::Position;
-use crate::state::Revision;
+use crate::state::{Purged, Revision};
 
 const CACHE: u64 = 8 << 20;
 /// Holds the format and the journal's end after a clean stop. No entry's key starts with NUL.
@@ -90,15 +90,16 @@ impl Index {
         Ok(())
     }
 
-    pub fn purge(&self, now: Time) -> io::Result<usize> {
-        let mut count = 0;
+    pub fn purge(&self, now: Time) -> io::Result<Purged> {
+        let mut purged = Purged::default();
         for entry in &*self.0 {
             let (key, bytes) = entry?;
-            if !is_live(Pointer::decode(&bytes)?.expires, now) {
-                count += usize::from(self.0.remove(key)?.is_some());
+            match Pointer::decode(&bytes)? {
+                pointer if is_live(pointer.expires, now) => purged.bytes_left += pointer.length,
+                _ => purged.entries += usize::from(self.0.remove(key)?.is_some()),
             }
         }
-        Ok(count)
+        Ok(purged)
     }
 }
 

@@ -1,9 +1,8 @@
 //! The journal's format: one encrypted change a line.
 //!
-//! A segment opens with a random salt, from which its key is derived, and the length of the
-//! segment before. A change is sealed together
-//! with its position, so it cannot be moved. A batch's commit line holds the newest trace record
-//! that the journal cites.
+//! A segment opens with the name of a data key, a random salt, from which its own key is derived,
+//! and the length of the segment before. A change is sealed together with its position, so it
+//! cannot be moved. A batch's commit line holds the newest trace record that the journal cites.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -22,6 +21,8 @@ use crate::recent::Recent;
 use crate::segment::{self, Appender, Batch, Folder, Position, Reader};
 use crate::state::Revision;
 use crate::sync::lock;
+
+const OPEN_FILES: usize = 32;
 
 #[derive(Debug)]
 pub(super) struct Journal {
@@ -47,6 +48,8 @@ pub(super) struct Label {
 pub(super) struct Found {
     pub end: Position,
     pub previous_length: u64,
+    /// It is encrypted under a key that has been rotated since.
+    pub has_old_key: bool,
     /// The length of the unfinished write that follows `end`.
     pub torn: usize,
     /// The newest trace record that the journal cites so far.
@@ -61,7 +64,7 @@ impl Label {
 
 impl Journal {
     pub fn new(folder: Folder, keys: Arc<Keys>) -> Self {
-        Self { folder, keys, ciphers: Mutex::default(), files: Recent::new(32).into() }
+        Self { folder, keys, ciphers: Mutex::default(), files: Recent::new(OPEN_FILES).into() }
     }
 
     /// Reads the newest segment, and sees that none is missing. A new data folder gets its first.
@@ -71,7 +74,9 @@ impl Journal {
         }
         let segments = self.folder.segments()?;
         let newest = self.folder.mark()?.segment.max(segments.last().copied().unwrap_or(0));
-        match (0..=newest).find(|segment| segments.binary_search(segment).is_err()) {
+        match (self.folder.first()?.min(newest)..=newest)
+            .find(|segment| segments.binary_search(segment).is_err())
+        {
             Some(missing) => {
                 Err(io::Error::other(format!("{} is missing", self.folder.file(missing).display())))
             }
@@ -90,7 +95,7 @@ impl Journal {
         let (mut batch, salt) = (Vec::new(), hex::encode(keys::random::<32>()?));
         segment::push_line(
             &mut batch,
-            format!("{} {salt} {previous_length}", keys::DATA).as_bytes(),
+            format!("{} {salt} {previous_length}", self.keys.data_name()).as_bytes(),
         );
         Self::push_commit(&mut batch, cited);
         Ok(batch)
@@ -129,13 +134,15 @@ impl Journal {
         mut visit: impl FnMut(&Batch) -> io::Result<()>,
     ) -> io::Result<Found> {
         let (mut reader, mut batch) = self.start(segment)?;
-        let (_, previous_length) = read_header(&batch).ok_or_else(|| self.damaged(reader.end()))?;
+        let (key, _, previous_length) =
+            read_header(&batch).ok_or_else(|| self.damaged(reader.end()))?;
+        let has_old_key = key != self.keys.data_name();
         let mut cited = batch.commit().parse().ok();
         while reader.next(&mut batch).map_err(io::Error::other)? {
             cited = batch.commit().parse().ok();
             visit(&batch)?;
         }
-        Ok(Found { end: reader.end(), previous_length, torn: reader.torn(), cited })
+        Ok(Found { end: reader.end(), previous_length, has_old_key, torn: reader.torn(), cited })
     }
 
     pub fn open(&self, at: Position, line: &[u8]) -> io::Result<(Label, Bytes)> {
@@ -150,7 +157,7 @@ impl Journal {
     }
 
     /// A reader that stands after the segment's header, and that header.
-    fn start(&self, segment: u64) -> io::Result<(Reader, Batch)> {
+    pub fn start(&self, segment: u64) -> io::Result<(Reader, Batch)> {
         let mut batch = Batch::default();
         let mut reader =
             Reader::open(&self.folder, segment, self.folder.mark()?).map_err(io::Error::other)?;
@@ -158,6 +165,19 @@ impl Journal {
             true => Ok((reader, batch)),
             false => Err(self.damaged(reader.end())),
         }
+    }
+
+    /// That of the segment before this one.
+    pub fn previous_length(&self, segment: u64) -> io::Result<u64> {
+        let (reader, header) = self.start(segment)?;
+        read_header(&header).map(|(.., length)| length).ok_or_else(|| self.damaged(reader.end()))
+    }
+
+    /// Deletes the segments before this one.
+    pub fn remove_before(&self, first: u64) -> io::Result<()> {
+        *lock(&self.files) = Recent::new(OPEN_FILES);
+        lock(&self.ciphers).retain(|segment, _| *segment >= first);
+        self.folder.remove_before(first)
     }
 
     fn file(&self, segment: u64) -> io::Result<Arc<File>> {
@@ -175,7 +195,8 @@ impl Journal {
             return Ok(cipher.clone());
         }
         let (_, header) = self.start(segment)?;
-        let derive = || self.keys.cipher(&read_header(&header)?.0);
+        let derive =
+            || read_header(&header).and_then(|(key, salt, _)| self.keys.cipher(key, &salt));
         let cipher =
             Arc::new(derive().ok_or_else(|| self.damaged(Position { segment, offset: 0 }))?);
         ciphers().insert(segment, cipher.clone());
@@ -188,11 +209,10 @@ impl Journal {
     }
 }
 
-/// The salt, and the length of the segment before.
-fn read_header(header: &Batch) -> Option<(Vec<u8>, u64)> {
-    let line = std::str::from_utf8(header.entries().next()?.payload).ok()?;
-    let (salt, length) = line.strip_prefix(keys::DATA)?.trim_start().split_once(' ')?;
-    Some((hex::decode(salt).ok()?, length.parse().ok()?))
+/// The key's name, the salt, and the length of the segment before.
+fn read_header(header: &Batch) -> Option<(&str, Vec<u8>, u64)> {
+    let mut words = std::str::from_utf8(header.entries().next()?.payload).ok()?.split(' ');
+    Some((words.next()?, hex::decode(words.next()?).ok()?, words.next()?.parse().ok()?))
 }
 
 fn context(at: Position) -> Vec<u8> {

@@ -1,6 +1,7 @@
 //! The built-in store. An encrypted journal is the truth, and an index says where in it each
 //! entry is.
 
+mod compact;
 mod index;
 mod journal;
 mod writer;
@@ -12,10 +13,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::sync::oneshot;
 
-use super::{Change, Entry, Error, Store};
+use super::{Change, Entry, Error, Purged, Store};
 use crate::clock::Time;
 use crate::config;
 use crate::keys::DataFolder;
+use crate::segment::Position;
 use crate::source::Problem;
 use crate::trace::Receipt;
 use index::{Index, Pointer};
@@ -37,6 +39,8 @@ struct View {
     journal: Journal,
     /// `None` after it has failed, until the writer has rebuilt it.
     index: RwLock<Option<Index>>,
+    /// Held from finding an entry until it has been read, so that its segment stays.
+    reading: RwLock<()>,
 }
 
 impl Embedded {
@@ -55,7 +59,7 @@ impl Embedded {
                 .help("nothing was changed; if the data folder is damaged, restore it")
         };
         let journal = Journal::new(data.layout.journal(), data.keys.clone());
-        let view = Arc::new(View { journal, index: RwLock::new(None) });
+        let view = Arc::new(View { journal, index: RwLock::new(None), reading: RwLock::default() });
         let found = view.journal.check(data.is_new).map_err(failed)?;
         let lost = match last_write {
             Some(seq) if found.cited < last_write => {
@@ -81,11 +85,26 @@ impl Embedded {
         }
     }
 
-    async fn submit<T>(&self, job: impl FnOnce(writer::Answer<T>) -> Job) -> Result<T, Error> {
+    /// Where the journal ends, and what `also` gives while nothing is written.
+    pub async fn end_with<T: Send + 'static>(
+        &self,
+        also: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<(Position, T), Error> {
+        self.chore(|writer| Ok((writer.appender.end(), also()))).await
+    }
+
+    /// It may take long on a large store, and no call waits for it.
+    async fn chore<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Writer) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
         let (answer, answered) = oneshot::channel();
-        self.jobs.try_send(job(answer)).map_err(|_| Error::Unavailable)?;
-        let answered = tokio::time::timeout(self.timeout, answered).await;
-        answered.ok().and_then(Result::ok).unwrap_or(Err(Error::Unsure))
+        let job = Job::Chore(Box::new(|writer| drop(answer.send(work(writer)))));
+        self.jobs.try_send(job).map_err(|_| Error::Unavailable)?;
+        answered.await.or(Err(Error::Unavailable))?.map_err(|error| {
+            tracing::error!(%error, "cannot work on the journal");
+            Error::Unavailable
+        })
     }
 
     /// Runs a read off the async threads. If it fails, it is tried once more on a rebuilt index.
@@ -96,7 +115,10 @@ impl Embedded {
         let read = Arc::new(read);
         let attempt = async || {
             let (view, read) = (self.view.clone(), read.clone());
-            let task = tokio::task::spawn_blocking(move || read(&view));
+            let task = tokio::task::spawn_blocking(move || {
+                let _reading = view.reading.read().unwrap_or_else(PoisonError::into_inner);
+                read(&view)
+            });
             tokio::time::timeout(self.timeout, task)
                 .await
                 .ok()
@@ -106,7 +128,9 @@ impl Embedded {
         if let Ok(value) = attempt().await? {
             return Ok(value);
         }
-        self.submit(Job::Repair).await.map_err(|_| Error::Unavailable)?;
+        tokio::time::timeout(self.timeout, self.chore(Writer::repair))
+            .await
+            .or(Err(Error::Unavailable))??;
         attempt().await?.map_err(|error| {
             tracing::error!(%error, "cannot read from the store");
             Error::Unavailable
@@ -184,10 +208,20 @@ impl Store for Embedded {
         now: Time,
     ) -> Result<(), Error> {
         let (seq, record) = (receipt.seq(), receipt.id().to_owned());
-        self.submit(|answer| Job::Commit(Commit { changes, seq, record, now }, answer)).await
+        let (answer, answered) = oneshot::channel();
+        let job = Job::Commit(Commit { changes, seq, record, now }, answer);
+        self.jobs.try_send(job).map_err(|_| Error::Unavailable)?;
+        let answered = tokio::time::timeout(self.timeout, answered).await;
+        answered.ok().and_then(Result::ok).unwrap_or(Err(Error::Unsure))
     }
 
-    async fn purge(&self, now: Time) -> Result<usize, Error> {
-        self.submit(|answer| Job::Purge(now, answer)).await
+    async fn purge(&self, now: Time) -> Result<Purged, Error> {
+        self.chore(move |writer| writer.view.with_index(|index| index.purge(now))).await
+    }
+
+    async fn compact(&self) -> Result<(), Error> {
+        let end = self.chore(Writer::seal).await?;
+        while self.chore(move |writer| writer.compact_some(end)).await? {}
+        Ok(())
     }
 }

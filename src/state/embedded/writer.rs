@@ -13,7 +13,7 @@ use super::index::{Index, Pointer, is_live};
 use super::journal::{Found, Journal, Label};
 use crate::clock::Time;
 use crate::config;
-use crate::segment::{Appender, Position};
+use crate::segment::{Appender, Position, Reader};
 use crate::state::{Change, Condition, Entry, Error, Operation};
 
 /// A batch takes no further commit once its values are this large.
@@ -21,11 +21,10 @@ const BATCH_BYTES: usize = 4 << 20;
 
 pub(super) type Answer<T> = oneshot::Sender<Result<T, Error>>;
 
-#[derive(Debug)]
 pub(super) enum Job {
     Commit(Commit, Answer<()>),
-    Purge(Time, Answer<usize>),
-    Repair(Answer<()>),
+    /// It runs by itself, once all that came before it is written.
+    Chore(Box<dyn FnOnce(&mut Writer) + Send>),
     Close(mpsc::Sender<()>),
 }
 
@@ -38,10 +37,14 @@ pub(super) struct Commit {
 }
 
 pub(super) struct Writer {
-    view: Arc<View>,
+    pub view: Arc<View>,
     index_path: PathBuf,
-    appender: Appender,
+    pub appender: Appender,
     segment_size: u64,
+    /// The next write starts a segment, whatever the size of this one.
+    pub must_roll: bool,
+    /// How far compaction has come in the oldest segment.
+    pub compacted: Option<Reader>,
     cited: Option<u64>,
     /// A write failed, and some of it may be on disk.
     soiled: bool,
@@ -50,8 +53,8 @@ pub(super) struct Writer {
 
 /// The commits that will share a sync.
 #[derive(Default)]
-struct Pending {
-    changes: Vec<(Label, Bytes)>,
+pub(super) struct Pending {
+    pub changes: Vec<(Label, Bytes)>,
     /// The newest of `changes` for each key.
     newest: HashMap<String, usize>,
     bytes: usize,
@@ -72,7 +75,19 @@ impl Writer {
         *view.index.write().unwrap_or_else(PoisonError::into_inner) = Some(index);
         let appender = Appender::resume(journal.folder.clone(), end)?;
         let (segment_size, cited) = (settings.segment_size as u64, newest.cited);
-        Ok(Self { view, index_path, appender, segment_size, cited, soiled: false, failing: false })
+        journal.remove_before(journal.folder.first()?)?;
+        let (must_roll, compacted) = (newest.has_old_key, None);
+        Ok(Self {
+            view,
+            index_path,
+            appender,
+            segment_size,
+            must_roll,
+            compacted,
+            cited,
+            soiled: false,
+            failing: false,
+        })
     }
 
     pub fn run(mut self, queue: &mpsc::Receiver<Job>) {
@@ -87,17 +102,10 @@ impl Writer {
                             Err(error) => drop(answer.send(Err(error))),
                         }
                     }
-                    Job::Purge(now, answer) => {
-                        drop(
-                            answer.send(
-                                self.view
-                                    .with_index(|index| index.purge(now))
-                                    .or(Err(Error::Unavailable)),
-                            ),
-                        );
-                    }
-                    Job::Repair(answer) => {
-                        drop(answer.send(self.repair().or(Err(Error::Unavailable))))
+                    Job::Chore(chore) => {
+                        self.finish(std::mem::take(&mut pending));
+                        chore(&mut self);
+                        break;
                     }
                     Job::Close(done) => {
                         self.finish(pending);
@@ -116,19 +124,20 @@ impl Writer {
     }
 
     /// Gets over earlier failures, and moves to a new segment when one is due.
-    fn prepare(&mut self) -> io::Result<()> {
+    pub fn prepare(&mut self) -> io::Result<()> {
         self.repair()?;
         let end = self.appender.end();
-        if end.offset >= self.segment_size {
+        if end.offset >= self.segment_size || self.must_roll {
             self.appender.roll(
                 end.segment + 1,
                 &self.view.journal.header(end.segment + 1, end.offset, self.cited)?,
             )?;
+            self.must_roll = false;
         }
         Ok(())
     }
 
-    fn repair(&mut self) -> io::Result<()> {
+    pub fn repair(&mut self) -> io::Result<()> {
         if self.soiled {
             self.appender.trim()?;
             self.soiled = false;
@@ -215,7 +224,7 @@ impl Writer {
         }
     }
 
-    fn write(&mut self, pending: &Pending) -> Result<(), Error> {
+    pub fn write(&mut self, pending: &Pending) -> Result<(), Error> {
         let (mut batch, end, cited) =
             (Vec::new(), self.appender.end(), self.cited.max(pending.cited));
         let push =
@@ -262,8 +271,9 @@ impl Writer {
 }
 
 fn rebuild(journal: &Journal, path: &std::path::Path, newest: u64) -> io::Result<Index> {
-    let (index, mut previous) = (Index::empty(path)?, Position::default());
-    for segment in 0..=newest {
+    let (index, mut previous, first) =
+        (Index::empty(path)?, Position::default(), journal.folder.first()?);
+    for segment in first..=newest {
         let found = journal.read(segment, |batch| {
             batch.entries().try_for_each(|entry| {
                 let at = Position { segment, offset: entry.offset };
@@ -271,7 +281,7 @@ fn rebuild(journal: &Journal, path: &std::path::Path, newest: u64) -> io::Result
                 index.set(&label.key, label.pointer(at, entry.payload.len()))
             })
         })?;
-        if found.previous_length != previous.offset {
+        if segment > first && found.previous_length != previous.offset {
             return Err(io::Error::other(format!(
                 "{} is cut short",
                 journal.folder.file(previous.segment).display()

@@ -249,7 +249,8 @@ impl Gateway {
     }
 
     pub fn cli(&self, arguments: &str) -> Output {
-        run(aegis(self.folder.path()).args(arguments.split(' ')))
+        let secrets = self.env.iter().filter(|_| arguments == "serve").cloned();
+        run(aegis(self.folder.path()).args(arguments.split(' ')).envs(secrets))
     }
 
     /// A command as one of [`PEOPLE`].

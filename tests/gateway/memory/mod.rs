@@ -20,7 +20,7 @@ mod views;
 use crate::harness::*;
 
 /// A namespace in each tier, beside `profile`.
-const TIERS: &str = r#"
+pub const TIERS: &str = r#"
 upstreams.web.labels = ["untrusted"]
 agents.billing.asserts_user = true
 agents.sync = { token_env = "SYNC", author = "system", asserts_user = true }
@@ -45,16 +45,16 @@ const ASK_FOR_PROFILE: &str = r#"@approval
 forbid (principal == Agent::"other", action == Action::"write", resource == Memory::"profile");
 "#;
 const CARD: &str = "4242424242424242";
-const NULL: Value = Value::Null;
+pub const NULL: Value = Value::Null;
 
 /// Everything is permitted that `rules` do not forbid.
-fn start(settings: &str, rules: &[&str]) -> Gateway {
+pub fn start(settings: &str, rules: &[&str]) -> Gateway {
     let mut gateway = prepare(settings, rules);
     gateway.run();
     gateway
 }
 
-fn prepare(settings: &str, rules: &[&str]) -> Gateway {
+pub fn prepare(settings: &str, rules: &[&str]) -> Gateway {
     let mut gateway =
         Gateway::prepare(&[PEOPLE, TIERS, settings].concat(), &[PERMIT_ALL, &rules.concat()]);
     gateway.env.push(("SYNC", "sync-token".into()));
@@ -63,105 +63,105 @@ fn prepare(settings: &str, rules: &[&str]) -> Gateway {
 
 /// One agent in one session. A `path` is `NAMESPACE/KEY`, with any query.
 #[derive(Clone, Copy)]
-struct Agent<'a> {
+pub struct Agent<'a> {
     gateway: &'a Gateway,
     token: &'a str,
     session: &'a str,
     user: Option<&'a str>,
 }
 
-fn billing<'a>(gateway: &'a Gateway, session: &'a str) -> Agent<'a> {
+pub fn billing<'a>(gateway: &'a Gateway, session: &'a str) -> Agent<'a> {
     Agent { gateway, token: TOKEN, session, user: None }
 }
 
-fn other<'a>(gateway: &'a Gateway, session: &'a str) -> Agent<'a> {
+pub fn other<'a>(gateway: &'a Gateway, session: &'a str) -> Agent<'a> {
     Agent { token: "other-token", ..billing(gateway, session) }
 }
 
-fn system(gateway: &Gateway) -> Agent<'_> {
+pub fn system(gateway: &Gateway) -> Agent<'_> {
     Agent { token: "sync-token", ..billing(gateway, "sync") }
 }
 
 impl<'a> Agent<'a> {
-    fn acting_for(self, user: &'a str) -> Self {
+    pub fn acting_for(self, user: &'a str) -> Self {
         Self { user: Some(user), ..self }
     }
 
     /// After it has read a web page.
-    fn tainted(self) -> Self {
+    pub fn tainted(self) -> Self {
         self.request("GET /web/page").send().expect(200);
         self
     }
 
-    fn request(self, line: &str) -> Request {
+    pub fn request(self, line: &str) -> Request {
         let request =
             self.gateway.request_with(self.token, line).header("aegis-session", self.session);
         self.user.iter().fold(request, |request, user| request.header("aegis-user", user))
     }
 
-    fn call(self, line: &str) -> Reply {
+    pub fn call(self, line: &str) -> Reply {
         self.request(line).send()
     }
 
-    fn send(self, line: &str, body: Value) -> Reply {
+    pub fn send(self, line: &str, body: Value) -> Reply {
         self.request(line).json(&body.to_string()).send()
     }
 
     /// The JSON of a `GET` below `/v1` that must succeed.
     #[track_caller]
-    fn read(self, route: &str) -> Value {
+    pub fn read(self, route: &str) -> Value {
         self.call(&format!("GET /v1/{route}")).expect(200).json()
     }
 
-    fn get(self, path: &str) -> Reply {
+    pub fn get(self, path: &str) -> Reply {
         self.call(&format!("GET /v1/memory/{path}"))
     }
 
     #[track_caller]
-    fn value(self, path: &str) -> Value {
+    pub fn value(self, path: &str) -> Value {
         self.get(path).expect(200).json()["value"].take()
     }
 
-    fn write(self, path: &str, body: Value) -> Reply {
+    pub fn write(self, path: &str, body: Value) -> Reply {
         self.send(&format!("PUT /v1/memory/{path}"), body)
     }
 
-    fn put(self, path: &str, value: impl Into<Value>) -> Reply {
+    pub fn put(self, path: &str, value: impl Into<Value>) -> Reply {
         self.write(path, json!({"value": value.into()}))
     }
 
-    fn append(self, path: &str, value: impl Into<Value>) -> Reply {
+    pub fn append(self, path: &str, value: impl Into<Value>) -> Reply {
         self.send(&format!("POST /v1/memory/{path}"), json!({"value": value.into()}))
     }
 
-    fn upload(self, content_type: &str, body: impl AsRef<[u8]>) -> Reply {
+    pub fn upload(self, content_type: &str, body: impl AsRef<[u8]>) -> Reply {
         self.request("POST /v1/memory/files").body(content_type, body).send()
     }
 
-    fn delete(self, path: &str) -> Reply {
+    pub fn delete(self, path: &str) -> Reply {
         self.call(&format!("DELETE /v1/memory/{path}"))
     }
 
-    fn transact(self, operations: impl Into<Value>) -> Reply {
+    pub fn transact(self, operations: impl Into<Value>) -> Reply {
         self.send("POST /v1/transaction", json!({"operations": operations.into()}))
     }
 
-    fn search(self, query: Value) -> Reply {
+    pub fn search(self, query: Value) -> Reply {
         self.send("POST /v1/search/notes", query)
     }
 
-    fn pay(self) -> Reply {
+    pub fn pay(self) -> Reply {
         self.send("POST /pay/refunds", json!({"amount": 20, "to": "cus_7"}))
     }
 
     #[track_caller]
-    fn labels(self) -> Value {
+    pub fn labels(self) -> Value {
         self.read("session")["labels"].take()
     }
 
     /// The keys on all pages of a listing, sorted.
     #[track_caller]
-    fn keys(self, namespace: &str, query: &str) -> Vec<String> {
+    pub fn keys(self, namespace: &str, query: &str) -> Vec<String> {
         let (mut keys, mut after) = (Vec::new(), String::new());
         loop {
             let query = [query, &after].concat();
@@ -179,31 +179,31 @@ impl<'a> Agent<'a> {
 
 /// One field of each of a reply's `items`.
 #[track_caller]
-fn column(page: &Value, field: &str) -> Value {
+pub fn column(page: &Value, field: &str) -> Value {
     let items = page["items"].as_array().unwrap_or_else(|| panic!("no items in {page}"));
     items.iter().map(|item| item[field].clone()).collect()
 }
 
 /// A text field of a reply that must have succeeded.
 #[track_caller]
-fn field(reply: Reply, name: &str) -> String {
+pub fn field(reply: Reply, name: &str) -> String {
     let json = reply.expect(200).json();
     json[name].as_str().unwrap_or_else(|| panic!("no {name} in {json}")).to_owned()
 }
 
 /// An operation of a transaction.
-fn op(op: &str, path: &str, mut fields: Value) -> Value {
+pub fn op(op: &str, path: &str, mut fields: Value) -> Value {
     let (namespace, key) = path.split_once('/').unwrap();
     [fields["op"], fields["namespace"], fields["key"]] = [op, namespace, key].map(Value::from);
     fields
 }
 
-fn put_op(path: &str, value: impl Into<Value>) -> Value {
+pub fn put_op(path: &str, value: impl Into<Value>) -> Value {
     op("put", path, json!({"value": value.into()}))
 }
 
 /// The files below the gateway's `folder` that hold these bytes.
-fn files_with(gateway: &Gateway, folder: &str, bytes: &[u8]) -> Vec<std::path::PathBuf> {
+pub fn files_with(gateway: &Gateway, folder: &str, bytes: &[u8]) -> Vec<std::path::PathBuf> {
     let holds = |file: Vec<u8>| file.windows(bytes.len()).any(|window| window == bytes);
     let mut files = files_below(&gateway.path(folder));
     files.retain(|file| std::fs::read(file).is_ok_and(holds));

@@ -1,0 +1,227 @@
+//! Records as they are read back: each with its continuations, and parsed only when it matters.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+use serde::Deserialize;
+use smol_str::SmolStr;
+
+use super::{Error, Query};
+use crate::call::{
+    Action, Author, Caller, Cost, Decision, Executed, Label, Mode, Name, Resource, Spent, Subject,
+    Tool,
+};
+use crate::clock::Time;
+use crate::trace::{Approver, Fault, Stored, Version, Walk};
+
+static HASH: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(r#""h1:"#));
+
+/// A record of any kind. See `docs/trace.md`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Seen {
+    pub seq: u64,
+    pub kind: SmolStr,
+    pub time: Time,
+    pub agent_id: Option<SmolStr>,
+    pub action: SmolStr,
+    pub resource: SmolStr,
+    pub tool: Option<SmolStr>,
+    pub also: Vec<String>,
+    pub decision: Option<Decision>,
+    pub code: SmolStr,
+    pub admitted: bool,
+    pub enforced: bool,
+    pub policy_version: String,
+    pub session: Option<String>,
+    pub callee_session: Option<String>,
+    pub user: Option<String>,
+    pub groups: BTreeSet<Name>,
+    pub labels: BTreeSet<Label>,
+    pub labels_gained: BTreeSet<Label>,
+    pub chain: Vec<Name>,
+    pub author: Author,
+    pub cost: Option<Cost>,
+    pub approvers: Vec<Approver>,
+    pub call: Option<u64>,
+    pub outcome: SmolStr,
+    pub executed: Option<Executed>,
+    pub versions_read: Vec<Version>,
+    pub versions_written: Vec<Version>,
+    pub versions_unknown: Vec<Version>,
+    pub facts_read: Vec<Version>,
+    pub volatile: bool,
+    pub part_of: Option<u64>,
+    pub upstream: Option<Name>,
+    pub operator: Option<Name>,
+    pub comment: Option<String>,
+    pub refused: Option<String>,
+    pub apply: bool,
+    pub incident: Option<u64>,
+    pub query: Option<Box<Query>>,
+    pub snapshot: Option<String>,
+}
+
+/// What else of a decision deciding it again needs.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Grounds {
+    pub reason: String,
+    pub policy_ids: Vec<Name>,
+    pub dlp: Vec<String>,
+    pub unscanned: bool,
+    pub checks: BTreeMap<Name, Option<bool>>,
+    pub spent: BTreeMap<Name, Spent>,
+}
+
+/// A record's line, and those that continue it.
+pub(super) struct Joined<'a> {
+    pub seq: u64,
+    pub kind: &'a [u8],
+    pub lines: &'a [&'a [u8]],
+}
+
+/// Visits the records from `first` up to `end`.
+pub(super) fn each(
+    mut walk: Walk,
+    (first, end): (u64, u64),
+    mut visit: impl FnMut(&Joined<'_>) -> Result<(), Error>,
+) -> Result<(), Error> {
+    while walk.checkpoint().size < end && walk.advance()? {
+        let lines: Vec<_> = walk.records().map(|record| record.bytes).collect();
+        let mut seq = walk.checkpoint().size - lines.len() as u64;
+        for lines in lines.chunk_by(|_, next| kind_of(next) == b"continuation") {
+            if (first..end).contains(&seq) {
+                visit(&Joined {
+                    seq,
+                    kind: lines.first().map_or(&[], |line| kind_of(line)),
+                    lines,
+                })?;
+            }
+            seq += lines.len() as u64;
+        }
+    }
+    Ok(())
+}
+
+/// The record that an operator has named.
+pub(super) fn named(stored: &Stored, id: &str) -> Result<Seen, Error> {
+    let (seq, mut found) = (stored.seq_of(id).map_err(Error::Bad)?, None);
+    each(walk_to(stored, seq)?, (seq, seq.saturating_add(1)), |record| {
+        record.parse().map(|it| found = Some(it))
+    })?;
+    found.ok_or_else(|| {
+        Error::Absent(format!("there is no record {seq}, or it only continues another"))
+    })
+}
+
+pub(super) fn walk_to(stored: &Stored, seq: u64) -> Result<Walk, Error> {
+    stored.walk_to(seq).map_err(|fault| match seq < stored.first() {
+        true => Error::Absent(fault.to_string()),
+        false => fault.into(),
+    })
+}
+
+/// A line starts with `{"v":1,"seq":N,"kind":"`.
+fn kind_of(line: &[u8]) -> &[u8] {
+    let rest = line.iter().position(|byte| *byte == b'k').and_then(|at| line.get(at + 7..));
+    rest.and_then(|rest| rest.split(|byte| *byte == b'"').next()).unwrap_or_default()
+}
+
+/// The first half of a keyed hash's digits, which is as good as all of them for a look-up.
+pub(super) fn short(hash: &[u8]) -> u128 {
+    u128::from_le_bytes(hash.get(3..).and_then(<[u8]>::first_chunk).copied().unwrap_or_default())
+}
+
+impl Joined<'_> {
+    pub fn parse(&self) -> Result<Seen, Error> {
+        let mut lines = self.lines.iter().map(|line| self.read::<Seen>(line));
+        let mut seen = lines.next().transpose()?.unwrap_or_default();
+        for more in lines {
+            let more = more?;
+            seen.versions_read.extend(more.versions_read);
+            seen.versions_written.extend(more.versions_written);
+            seen.versions_unknown.extend(more.versions_unknown);
+            seen.facts_read.extend(more.facts_read);
+            seen.labels.extend(more.labels);
+            seen.approvers.extend(more.approvers);
+        }
+        Ok(seen)
+    }
+
+    pub fn grounds(&self) -> Result<Grounds, Error> {
+        self.read(self.lines.first().copied().unwrap_or_default())
+    }
+
+    /// Those of its keyed hashes that name sessions, users and items, each as [`short`] gives it.
+    pub fn hashes(&self) -> impl Iterator<Item = u128> {
+        self.lines.iter().flat_map(|line| {
+            HASH.find_iter(line).map(|at| short(line.get(at + 1..).unwrap_or_default()))
+        })
+    }
+
+    pub fn has(&self, text: &Finder<'_>) -> bool {
+        self.lines.iter().any(|line| text.find(line).is_some())
+    }
+
+    /// An outcome's `call`, which follows its `time`.
+    pub fn call(&self) -> Option<u64> {
+        let mut fields = self.lines.first()?.split(|byte| *byte == b',');
+        str::from_utf8(fields.nth(4)?.strip_prefix(br#""call":"#)?).ok()?.parse().ok()
+    }
+
+    fn read<'a, T: Deserialize<'a>>(&self, line: &'a [u8]) -> Result<T, Error> {
+        let parsed = simdutf8::basic::from_utf8(line).map_err(|it| it.to_string());
+        let parsed =
+            parsed.and_then(|line| serde_json::from_str(line).map_err(|it| it.to_string()));
+        Ok(parsed.map_err(|cause| Fault::Record { seq: self.seq, cause })?)
+    }
+}
+
+impl Seen {
+    /// Whether it is the decision on what an agent sent.
+    pub fn is_request(&self) -> bool {
+        self.kind == "decision" && self.call.is_none()
+    }
+
+    pub fn changes_memory(&self) -> bool {
+        let changes = |action: &str| action.starts_with("write") || action.starts_with("delete");
+        matches!(&*self.action, "write" | "delete") || self.also.iter().any(|it| changes(it))
+    }
+
+    pub fn is_tool(&self) -> bool {
+        self.action.contains('.') && self.kind == "decision"
+    }
+
+    /// The upstream of the store that it is a call to.
+    pub fn store(&self) -> Option<Name> {
+        self.resource
+            .strip_prefix("Memory::\"")?
+            .split_once('/')
+            .map(|(upstream, _)| upstream.into())
+    }
+
+    /// As the rules saw it, but for what only its arguments could tell.
+    pub fn subject(&self, action: &str, resource: &str, user: Option<String>) -> Option<Subject> {
+        let caller = Caller {
+            agent: self.agent_id.as_deref()?.into(),
+            groups: self.groups.clone(),
+            author: if self.approvers.is_empty() { self.author } else { Author::Model },
+            labels: self.labels.clone(),
+            chain: self.chain.clone(),
+            user,
+            ..Caller::default()
+        };
+        let known = Action::ON_MEMORY.into_iter().find(|it| it.name() == action);
+        let action = known.or_else(|| action.contains('.').then(|| Action::Tool(action.into())))?;
+        let tool = Tool::named(self.tool.as_deref().unwrap_or_default().into());
+        Some(Subject {
+            caller: caller.into(),
+            action,
+            resource: Resource::of_uid(resource)?,
+            tool,
+            mode: Mode::Enforce,
+        })
+    }
+}
