@@ -43,6 +43,9 @@ pub(super) enum Command {
         /// The record that the incident starts at
         #[arg(value_name = "SEQ")]
         record: Option<String>,
+        /// Only resume the sessions, so that no agent can read the poison in an item's history
+        #[arg(long, requires = "record")]
+        keep_hidden: bool,
         #[command(flatten)]
         applying: Applying,
         #[command(flatten)]
@@ -142,7 +145,7 @@ pub(super) fn run(command: &Command, out: &mut dyn Write) -> Result<(), Failure>
                 String::new()
             } else {
                 format!(
-                    "; {missing} of them are calls that are not captured, and have no recipient"
+                    "; {missing} of them have no recipient, and stand for calls that are not captured, or only in part"
                 )
             };
             Ok(writeln!(std::io::stderr(), "wrote {rows} to {}{missing}", file.display())?)
@@ -161,25 +164,27 @@ pub(super) fn run(command: &Command, out: &mut dyn Write) -> Result<(), Failure>
                 out,
             )
         }
-        Command::Release { record, applying, output } => {
-            let released = output
-                .reach
-                .connect()?
-                .post("/v1/incident/release", &with(applying, "record", record))?;
-            output.show(&released, out, |it, out| {
-                let sessions = it.counted("sessions", "session");
-                Ok(match applying.apply {
-                    true => writeln!(
-                        out,
-                        "Its items can be read again, and {sessions} resumed. Their labels stay."
-                    ),
-                    false => writeln!(
-                        out,
-                        "This would show its items again, and resume {sessions}.\n{}",
-                        plan::PREVIEW
-                    ),
-                }?)
-            })
+        Command::Release { record, keep_hidden, applying, output } => {
+            let body = with(&with(applying, "record", record), "keep_hidden", keep_hidden);
+            output.show(
+                &output.reach.connect()?.post("/v1/incident/release", &body)?,
+                out,
+                |it, out| {
+                    let sessions = it.counted("sessions", "session");
+                    let (is, would) = match keep_hidden {
+                        true => ("What it wrote stays hidden", "keep what it wrote hidden"),
+                        false => ("Its items can be read again", "show its items again"),
+                    };
+                    Ok(match applying.apply {
+                        true => writeln!(out, "{is}, and {sessions} resumed. Their labels stay."),
+                        false => writeln!(
+                            out,
+                            "This would {would}, and resume {sessions}.\n{}",
+                            plan::PREVIEW
+                        ),
+                    }?)
+                },
+            )
         }
         Command::Rollback(change) => plan::show(
             &change.output.reach.connect()?.job("/v1/incident/rollback", change)?,
@@ -261,7 +266,7 @@ fn contain(contained: &Row, is_applied: bool, out: &mut dyn Write) -> Result<(),
     match is_applied {
         true => writeln!(
             out,
-            "Hid what it wrote to {items}, and suspended {sessions}. `aegis incident release {}` takes that back.",
+            "Hid what it wrote to {items}, and suspended {sessions}. `aegis incident release {} --apply` takes that back.",
             contained.text("incident")
         ),
         false => writeln!(out, "This would hide what it wrote to {items}, and suspend {sessions}."),
@@ -305,6 +310,14 @@ fn report(
     }
     // With --json and no --out, nothing is written.
     if file.is_some() || !output.json {
+        let beside = page.with_extension("json");
+        if std::fs::read(&beside).is_ok_and(|it| !it.starts_with(br#"{"format":"aegis-report"#)) {
+            let why = format!(
+                "{} is no report, and would be replaced; name another file",
+                beside.display()
+            );
+            return Err(super::usage(why));
+        }
         save(&page, &report.string("html"))
             .and_then(|()| save(&page.with_extension("json"), &json))?;
     }

@@ -122,6 +122,10 @@ pub(super) fn restore(
         count(done.ledger_lines, "erasure or revocation", "erasures and revocations"),
         count(done.approvals, "open approval", "open approvals")
     )?;
+    writeln!(
+        out,
+        "Rollbacks, containments and suspensions since the backup are not applied again."
+    )?;
     if ledger.is_none() && (config.incidents.ledger_file.is_none() || *without_ledger) {
         writeln!(
             out,

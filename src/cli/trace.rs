@@ -154,7 +154,10 @@ impl Verify {
         if let Some(file) =
             self.report.as_ref().or(self.folder.as_ref().filter(|it| it.is_file() && is_report(it)))
         {
-            let proved = verify_report(&read(file)?, &verifier).map_err(|why| {
+            let own = self.key.is_none().then(|| open(&self.config)).transpose()?;
+            let keys =
+                signers(own.as_ref().map_or(&[][..], |(stored, _)| stored.handovers()), &verifier)?;
+            let proved = verify_report(&read(file)?, &keys).map_err(|why| {
                 Problem::error(format!("{} does not verify: {why}", file.display()))
             })?;
             return Ok(format!(

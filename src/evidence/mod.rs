@@ -13,7 +13,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 pub use capture::{Captured, CapturedItem};
-pub use terms::{Terms, fold, own_name, recipients};
+pub use terms::{MAX_RECIPIENTS, Terms, fold, own_name, recipients};
 
 use crate::clock::Time;
 use crate::config::Incidents;

@@ -14,7 +14,7 @@ use crate::keys::Keys;
 const MAX_FOUND: usize = 100;
 const MAX_TEXTS: usize = 16;
 /// Of one call.
-const MAX_RECIPIENTS: usize = 1000;
+pub const MAX_RECIPIENTS: usize = 1000;
 const USUAL_RECIPIENTS: [&str; 5] = ["to", "cc", "bcc", "recipient", "recipients"];
 
 #[derive(Debug, Default)]
@@ -33,6 +33,9 @@ impl Terms {
         // An address with its owner's name, as a mail program shows it.
         if let Some((_, address)) = text.trim().strip_suffix('>').and_then(|it| it.rsplit_once('<'))
         {
+            terms.0.append(&mut Self::of_typed(address, scanner).0);
+        }
+        if let Some(address) = text.trim().strip_prefix("mailto:").filter(|it| !it.contains(':')) {
             terms.0.append(&mut Self::of_typed(address, scanner).0);
         }
         terms
@@ -128,9 +131,12 @@ pub fn recipients(item: &Item, pointers: Option<&[Pointer]>, declared: &[Field])
     let mut select = |steps: &[String]| {
         item.select(steps, declared, &mut |value| {
             let number = (value.root.ty() == Type::Number).then(|| value.root.raw().into());
-            all.extend(
-                value.root.as_str().or(number).filter(|it| it.len() <= 1024).map(String::from),
-            );
+            let text = value.root.as_str().or(number).unwrap_or_default();
+            // A list may come as one string, where a comma may also be part of a name.
+            let is_list = text.len() > 1024 || text.matches('@').count() > 1;
+            let each = text.split(|c| is_list && matches!(c, ',' | ';')).map(str::trim);
+            let each = each.filter(|it| !it.is_empty()).map(|it| format!("{it:.1024}"));
+            all.extend(each.take(MAX_RECIPIENTS.saturating_sub(all.len())));
             (all.len() < MAX_RECIPIENTS).then_some(())
         });
     };

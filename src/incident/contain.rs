@@ -66,10 +66,12 @@ impl Scene {
         Err(Error::Failed("it is contained as far as it had spread, and it is still spreading; suspend its agents, and try again".into()))
     }
 
-    /// Sessions that an operator or another incident has suspended stay so.
+    /// Sessions that an operator or another incident has suspended stay so. With `keep_hidden`, only
+    /// the sessions are released.
     pub async fn release(
         &self,
         incident: u64,
+        keep_hidden: bool,
         receipt: Option<&Receipt>,
     ) -> Result<Contained, Error> {
         let (gateway, _turn) = (&self.gateway, self.containing.lock().await);
@@ -93,7 +95,18 @@ impl Scene {
             gateway.suspensions.list().into_iter().filter(is_free).map(|it| it.of).collect();
         if let Some(receipt) = receipt {
             gateway.suspensions.resume(&sessions, receipt).await?;
-            gateway.containments.remove(incident, receipt).await?;
+            match keep_hidden {
+                true => {
+                    gateway
+                        .containments
+                        .put(
+                            Containment { sessions: Default::default(), ..(*own).clone() },
+                            receipt,
+                        )
+                        .await?
+                }
+                false => gateway.containments.remove(incident, receipt).await?,
+            }
         }
         Ok(Contained { incident, sessions: sessions.len(), ..Contained::default() })
     }

@@ -25,18 +25,7 @@ impl Scene {
             }
         }
         gateway.evidence.flush().await;
-        let (wanted, mut seqs) =
-            (BTreeSet::from_iter(terms.all_clues(&gateway.keys)), BTreeSet::new());
-        let mut pages = self.store.pages(CLUES, Time::now());
-        while let Some(page) = pages.next().await? {
-            for (_, entry) in page {
-                let found = entry
-                    .parse::<Vec<Clues>>()?
-                    .into_iter()
-                    .filter(|(_, all)| all.iter().any(|it| wanted.contains(it)));
-                seqs.extend(found.map(|(seq, _)| seq));
-            }
-        }
+        let mut seqs = self.records_known_by(&terms.all_clues(&gateway.keys)).await?;
         self.with_trace(move |stored, _| {
             let kept = seqs.split_off(&stored.first());
             Ok((
@@ -48,6 +37,21 @@ impl Scene {
             ))
         })
         .await
+    }
+
+    pub(super) async fn records_known_by(&self, clues: &[u64]) -> Result<BTreeSet<u64>, Error> {
+        let (wanted, mut seqs) = (BTreeSet::from_iter(clues), BTreeSet::new());
+        let mut pages = self.store.pages(CLUES, Time::now());
+        while let Some(page) = pages.next().await? {
+            for (_, entry) in page {
+                let found = entry
+                    .parse::<Vec<Clues>>()?
+                    .into_iter()
+                    .filter(|(_, all)| all.iter().any(|it| wanted.contains(it)));
+                seqs.extend(found.map(|(seq, _)| seq));
+            }
+        }
+        Ok(seqs)
     }
 
     /// The decisions that name a keyed hash, such as an end user's.

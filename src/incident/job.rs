@@ -99,7 +99,7 @@ impl Scene {
     }
 
     /// Takes up what a stop cut short, and gives whether any of it is left. `is_local` leaves
-    /// outside stores alone, and so all of it.
+    /// outside stores alone. What needs none must end here: run again later, it would undo newer writes.
     pub async fn resume(&self, is_local: bool) -> Result<bool, Error> {
         let (_turn, mut is_left) = (self.turn.lock().await, false);
         for Kept { record, job } in self.store.read_all(PREFIX).await? {
@@ -109,7 +109,7 @@ impl Scene {
                 is_local && self.gateway.config.upstreams.values().any(|it| it.store.is_some());
             let run = Run { record: &record, seq, ..Run::applying(&receipt, is_local) };
             match self.attempt(&job, &run).await {
-                Ok((_, is_down)) if is_local || is_down => is_left = true,
+                Ok((_, true)) => is_left = true,
                 Err(error @ Error::Failed(_)) => return Err(error),
                 ended => {
                     tracing::info!(
@@ -124,7 +124,7 @@ impl Scene {
         Ok(is_left)
     }
 
-    /// Also gives whether some store could not be reached.
+    /// Also gives whether some store is yet to be reached.
     async fn attempt(&self, job: &Job, run: &Run<'_>) -> Result<(Value, bool), Error> {
         let began = Instant::now();
         let (kind, plan) = match job {
@@ -138,13 +138,14 @@ impl Scene {
                 ("replay", Box::pin(self.replay(snapshot, without, run)).await)
             }
         };
-        if run.apply && !run.is_local {
+        let is_over = run.apply && !(run.is_local && plan.as_ref().is_ok_and(|it| it.is_down));
+        if is_over {
             let succeeded = plan.as_ref().is_ok_and(|plan| plan.totals().failed == 0);
             self.gateway.telemetry.metrics.restored(kind, succeeded, began.elapsed());
         }
         let plan = plan?;
         let totals = json!(plan.totals());
-        if run.apply && !run.is_local {
+        if is_over {
             self.gateway
                 .trace
                 .commit_event(Event::Restored { part_of: run.seq, totals: totals.clone() })

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use super::scope::Fate;
 use super::{Error, Scene, Scope};
 use crate::clock::Time;
-use crate::evidence::{CAPTURE, Captured};
+use crate::evidence::{CAPTURE, Captured, MAX_RECIPIENTS};
 
 impl Scene {
-    /// Also gives how many calls were sent and are not captured. Each has a row without a recipient.
+    /// Also gives how many calls were sent and are not captured, or only in part. Each has a row without a recipient.
     pub async fn recipients(&self, scope: &Scope) -> Result<(String, usize), Error> {
         let sent = scope.steps.iter().filter(|step| !step.writes && step.fate != Fate::Stopped);
         let mut found: BTreeMap<_, Option<Vec<String>>> =
@@ -22,7 +22,7 @@ impl Scene {
                 }
             }
         }
-        let missing = found.values().filter(|it| it.is_none()).count();
+        let mut missing = found.values().filter(|it| it.is_none()).count();
         if missing > 0 && missing == found.len() && self.gateway.config.incidents.capture.is_none()
         {
             return Err(Error::Absent(
@@ -32,7 +32,12 @@ impl Scene {
         let mut csv = String::from("recipient,record,time,agent,action,outcome\r\n");
         for step in sent {
             let outcome = if step.fate == Fate::Done { "sent" } else { "unknown" };
-            for recipient in found.remove(&step.seq).flatten().unwrap_or(vec![String::new()]) {
+            let mut all = found.remove(&step.seq).flatten().unwrap_or(vec![String::new()]);
+            if all.len() >= MAX_RECIPIENTS {
+                all.push(String::new());
+                missing += 1;
+            }
+            for recipient in all {
                 let row = [
                     &*recipient,
                     &step.seq.to_string(),

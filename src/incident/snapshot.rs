@@ -135,7 +135,27 @@ impl Scene {
             Some(to) if to.namespace != from.namespace => {
                 return Err(Error::Bad("these snapshots are of different namespaces".into()));
             }
-            Some(to) => self.manifest(to).await?,
+            Some(to) => {
+                let after = self.manifest(to).await?;
+                for (hash, (old, new)) in before.iter().filter_map(|(hash, old)| {
+                    Some((hash, (old, after.get(hash).filter(|new| *new != old)?)))
+                }) {
+                    let version = async |number: &i64| {
+                        let number = number.unsigned_abs();
+                        self.gateway
+                            .memory
+                            .versions(hash, number..=number, Time::now())
+                            .await
+                            .map(|mut all| all.pop())
+                    };
+                    let both = version(old).await?.zip(version(new).await?);
+                    let is_copy = both.is_some_and(|(old, new)| {
+                        new.provenance.copy_of.as_ref() == Some(&old.provenance.record)
+                    });
+                    same.extend(is_copy.then(|| hash.clone()));
+                }
+                after
+            }
             None => {
                 // What has been restored has another number, and the same content.
                 let plan = self.restore(from, &super::job::Run::preview(receipt)).await?;

@@ -116,6 +116,17 @@ impl Ledger {
         self.limits.len() == limits.len() && limits.iter().all(has)
     }
 
+    /// With its claims, and the counts of those limits whose window is the same.
+    pub fn adapted(self, limits: &[Limit]) -> Self {
+        let mut fresh = Self { claims: self.claims, ..Self::new(limits) };
+        for (id, counters) in self.limits {
+            if let Some(own) = fresh.limits.get_mut(&id).filter(|own| own.per == counters.per) {
+                *own = counters;
+            }
+        }
+        fresh
+    }
+
     pub fn check(
         &mut self,
         booking: &Booking,

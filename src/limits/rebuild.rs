@@ -106,10 +106,13 @@ impl Rebuild<'_> {
             (saved.origin == stored.origin()
                 || stored.handovers().iter().any(|it| it.from.origin == saved.origin))
                 && stored.segments().contains(&saved.next)
-                && saved.ledger.is_for(&self.config.limits)
         };
         let files = [self.data.layout.ledger(), self.data.layout.pruned_ledger()];
-        let saved = files.iter().filter_map(|file| self.saved(file)).find(fits);
+        let [newest, pruned] = files.map(|file| self.saved(&file).filter(fits));
+        // The records behind the second are gone, so it is used for as much as it still says.
+        let saved = newest
+            .filter(|it| it.ledger.is_for(&self.config.limits))
+            .or(pruned.map(|it| Snapshot { ledger: it.ledger.adapted(&self.config.limits), ..it }));
         let earliest = saved.as_ref().map_or(0, |saved| saved.next);
         for &next in stored.segments().iter().rev().take_while(|&&segment| segment > earliest) {
             if stored.started(next)?.is_some_and(|time| time < since) {

@@ -220,38 +220,43 @@ impl Memory {
     /// Deletes an item's file, if it has one.
     pub(super) async fn remove_blob(&self, hash: &str) -> Result<(), Refusal> {
         let path = self.blobs.path(hash);
-        on_disk(move || match path.try_exists()? {
-            true => std::fs::remove_file(&path).and_then(|()| sync_parent(&path)),
-            false => Ok(()),
-        })
-        .await
+        on_disk(move || remove(&path)).await
     }
 
-    /// Deletes the files of which no version is left, and abandoned drafts.
+    /// Deletes the files that no version has as its value, and abandoned drafts.
     pub async fn sweep_blobs(&self, now: Time) -> Result<(), Refusal> {
         let folder = self.blobs.folder.clone();
-        for name in on_disk(move || old_files(&folder)).await? {
+        for name in on_disk(move || settled_files(&folder)).await? {
             let (hash, path) = (name.replacen('-', ":", 1), self.blobs.folder.join(&name));
             let _turn = self.turns.take([&*hash].into()).await;
-            let versions =
-                self.store.scan(format!("version/{hash}/"), String::new(), 1, now).await?;
-            if versions.is_empty() {
-                on_disk(move || std::fs::remove_file(path)).await?;
+            if self.entries_at(&hash, now).await?.iter().all(|it| it.value.is_empty()) {
+                on_disk(move || remove(&path)).await?;
             }
         }
         Ok(())
     }
 }
 
-fn old_files(folder: &Path) -> io::Result<Vec<String>> {
+fn remove(path: &Path) -> io::Result<()> {
+    match path.try_exists()? {
+        true => std::fs::remove_file(path).and_then(|()| sync_parent(path)),
+        false => Ok(()),
+    }
+}
+
+/// All but the drafts that may still be growing.
+fn settled_files(folder: &Path) -> io::Result<Vec<String>> {
     let is_old = |entry: &std::fs::DirEntry| {
         let changed = entry.metadata().and_then(|about| about.modified());
         changed.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED))
     };
     let entries =
         folder.exists().then(|| folder.read_dir()).transpose()?.into_iter().flatten().flatten();
-    let names = entries.filter(is_old).filter_map(|entry| entry.file_name().into_string().ok());
-    Ok(names.filter(|name| name.starts_with("h1-") || name.starts_with("draft-")).collect())
+    let settled = |entry: std::fs::DirEntry| {
+        let name = entry.file_name().into_string().ok()?;
+        (name.starts_with("h1-") || (name.starts_with("draft-") && is_old(&entry))).then_some(name)
+    };
+    Ok(entries.filter_map(settled).collect())
 }
 
 async fn on_disk<T: Send + 'static>(

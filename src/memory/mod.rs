@@ -20,6 +20,7 @@ mod review;
 mod rework;
 mod scratch;
 mod transition;
+mod trim;
 mod vectors;
 mod version;
 mod write;

@@ -70,57 +70,17 @@ impl Memory {
 
     /// All that a log has, even what is out of sight since it was emptied.
     pub async fn entries(&self, hash: &str) -> Result<Vec<Version>, Error> {
+        self.entries_at(hash, Time::now()).await
+    }
+
+    pub(super) async fn entries_at(&self, hash: &str, now: Time) -> Result<Vec<Version>, Error> {
         let (mut all, mut pages) =
-            (Vec::new(), self.store.pages(&format!("{}{hash}/", Version::PREFIX), Time::now()));
+            (Vec::new(), self.store.pages(&format!("{}{hash}/", Version::PREFIX), now));
         while let Some(page) = pages.next().await? {
             page.iter()
                 .try_for_each(|(_, it)| Version::decode(&it.value).map(|it| all.push(it)))?;
         }
         Ok(all)
-    }
-
-    /// Deletes the versions that another replaced before `horizon`, but for those that are `pinned`.
-    /// Without a receipt it only measures: `visit` gets when each was replaced, and its size.
-    pub async fn trim_history(
-        &self,
-        horizon: Time,
-        pinned: &BTreeSet<(String, u64)>,
-        visit: &mut (dyn FnMut(Time, usize) + Send),
-        receipt: Option<&Receipt>,
-    ) -> Result<(), Error> {
-        let (mut pages, mut earlier) =
-            (self.store.pages(Version::PREFIX, Time::default()), None::<(String, Version, usize)>);
-        while let Some(page) = pages.next().await? {
-            let mut changes = Vec::new();
-            for (key, entry) in page {
-                let version =
-                    Version { value: Default::default(), ..Version::decode(&entry.value)? };
-                let settings = self
-                    .config
-                    .memory
-                    .get(&version.namespace)
-                    .filter(|it| !matches!(it.tier, Tier::Log { .. }));
-                if settings.is_none_or(|it| it.quarantines(&version.provenance)) {
-                    continue;
-                }
-                let (hash, replaced) = (
-                    version.hash.clone(),
-                    version.restored_at.unwrap_or(version.provenance.written_at),
-                );
-                let Some((key, old, bytes)) = earlier.replace((key, version, entry.value.len()))
-                else {
-                    continue;
-                };
-                if old.hash == hash && replaced < horizon && !pinned.contains(&(hash, old.number)) {
-                    visit(replaced, bytes);
-                    changes.push(Change::delete(key));
-                }
-            }
-            if let Some(receipt) = receipt {
-                self.store.apply(changes, receipt).await?;
-            }
-        }
-        Ok(())
     }
 }
 

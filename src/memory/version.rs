@@ -30,7 +30,7 @@ pub struct Version {
     pub ended: Option<End>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vector: Option<Vector>,
-    /// The id of the record of the call that revoked it.
+    /// The id of the record of the last call that revoked it, even if that was taken back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revoked_by: Option<String>,
     /// That of the record of the rollback or the restore that last revoked it or took that back.

@@ -158,10 +158,12 @@ impl Memory {
         }
         let replaces =
             replaced(&operation, &found, head).filter(|_| !(is_log && verb == Verb::Put));
-        // The same bytes, with no label or expiry that this write lacks, are there already.
+        // The same bytes, with no label or expiry that this write lacks, are there already. Another
+        // session's upload gets a version of its own, so that undoing one does not lose the other.
         let is_known = |blob: &Version| {
             blob.expires_at.is_none()
                 && blob.value == operation.value
+                && blob.provenance.session == operation.provenance.session
                 && blob.provenance.labels.is_subset(&operation.provenance.labels)
                 && (operation.provenance.author.is_model() || !blob.provenance.author.is_model())
         };

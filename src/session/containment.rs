@@ -74,12 +74,18 @@ impl Containments {
         self.all.load().get(&incident).cloned()
     }
 
+    /// Whether a version is hidden as the copy of one that is. A copy of that would not be.
+    pub fn hides_copy(&self, key: &str, by: &Provenance) -> bool {
+        by.copy_of.is_some()
+            && self.all.load().values().any(|it| it.hidden.covers(key, by.copy_of.as_deref()))
+    }
+
     /// Refuses a stored item that is hidden.
     pub fn check(&self, item: &Item) -> Result<(), Refusal> {
         let stored = item.memory_key.as_deref().zip(item.provenance.as_deref());
-        match stored
-            .is_some_and(|(key, by)| self.all.load().values().any(|it| it.hidden.has(key, by)))
-        {
+        match stored.is_some_and(|(key, by)| {
+            self.all.load().values().any(|it| it.hidden.has(key, by)) || self.hides_copy(key, by)
+        }) {
             true => Err(Refusal::new(
                 Code::Contained,
                 "an operator has hidden this item during an incident",

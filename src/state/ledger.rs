@@ -59,6 +59,8 @@ pub enum Erased {
     Key {
         namespace: Option<Name>,
         hash: String,
+        /// These find the calls that wrote it.
+        clues: Vec<u64>,
     },
     Item {
         namespace: Name,
@@ -69,12 +71,28 @@ pub enum Erased {
 /// Enough to know a value again, and not enough to tell it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Needle {
-    pub length: usize,
-    /// Of its bytes. It spares hashing most of the texts of that length.
-    pub sum: u8,
+    /// Its length and the sum of its bytes, which spare hashing most texts. They would also rule
+    /// out most of a list of customers, so they are masked.
+    outline: u64,
     pub hash: String,
     /// These know it in the other spellings that DLP does.
     pub clues: Vec<u64>,
+}
+
+impl Needle {
+    pub fn new(hash: String, (length, sum): (usize, u8), clues: Vec<u64>, keys: &Keys) -> Self {
+        Self { outline: ((length as u64) << 8 | u64::from(sum)) ^ mask(&hash, keys), hash, clues }
+    }
+
+    pub fn outline(&self, keys: &Keys) -> (usize, u8) {
+        let plain = self.outline ^ mask(&self.hash, keys);
+        ((plain >> 8) as usize, plain as u8)
+    }
+}
+
+fn mask(hash: &str, keys: &Keys) -> u64 {
+    let mask = keys.hash("outline", [hash.as_bytes()]);
+    mask.get(3..15).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or_default()
 }
 
 impl Erased {
@@ -157,7 +175,7 @@ impl Ledger {
             let parse = || serde_json::from_str(given.split_once(' ')?.1).ok();
             match parse().filter(|line| self.spell(line) == given.trim()) {
                 Some(line) => all.push(line),
-                None if ["", FORMAT].contains(&given.trim()) || !given.ends_with('\n') => {}
+                None if ["", &self.header()].contains(&given.trim()) || !given.ends_with('\n') => {}
                 None => return Err(bad(number)),
             }
         }
@@ -170,7 +188,7 @@ impl Ledger {
         let (start, mut tail) = (file.metadata()?.len().saturating_sub(1 << 16), Vec::new());
         file.seek(SeekFrom::Start(start)).and_then(|_| file.read_to_end(&mut tail))?;
         let whole = start + memchr::memrchr(b'\n', &tail).map_or(0, |end| end as u64 + 1);
-        let header = (whole == 0).then(|| FORMAT.to_owned());
+        let header = (whole == 0).then(|| self.header());
         let text: String = header
             .into_iter()
             .chain(lines.iter().map(|line| self.spell(line)))
@@ -181,6 +199,11 @@ impl Ledger {
             file.sync_all().and_then(|()| sync_parent(path))?;
         }
         Ok(())
+    }
+
+    /// It names the keys. An empty ledger that another node has begun must not pass for this one's.
+    fn header(&self) -> String {
+        format!("{FORMAT} {}", self.keys.hash("ledger of erasures", []))
     }
 
     fn spell(&self, line: &Line) -> String {

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::Sweep;
 use super::matcher::Extent;
 use crate::approval::HeldCall;
+use crate::call::Part;
 use crate::clock::Time;
 use crate::config::Tier;
 use crate::evidence::{CAPTURE, CLUES, Captured, Clues};
@@ -23,6 +24,40 @@ use crate::trace::seq_in;
 type Verdict = Result<Option<(Change, usize)>, Error>;
 
 impl Sweep<'_> {
+    /// Only what is about to be erased tells which handles are an end user's, so they go first.
+    pub async fn handles_of_user(&mut self) -> Result<(), Error> {
+        let (Erased::User { .. }, scene) = (self.matcher.erased, self.scene) else { return Ok(()) };
+        let (lens, mut keys) = (scene.gateway.scanner.lens(None), BTreeSet::new());
+        let mut note = |text: &[u8]| {
+            lens.scan(&Part::text(text.to_vec().into()), &mut |seen| {
+                let recorded =
+                    || scene.gateway.vault.mint.recorded(&seen.text.to_ascii_lowercase());
+                keys.extend(seen.is_handle.then(|| [Vault::PREFIX, &recorded()].concat()));
+                None
+            });
+        };
+        for prefix in [Version::PREFIX, CAPTURE] {
+            let mut pages = scene.store.pages(prefix, Time::default());
+            while let Some(page) = pages.next().await? {
+                for (_, entry) in page {
+                    if prefix == CAPTURE {
+                        let all = entry.parse::<Vec<Captured>>()?;
+                        let own = all.iter().filter(|it| self.records.contains(&it.seq));
+                        own.flat_map(Captured::texts).for_each(|it| note(it.as_bytes()));
+                    } else if let version = Version::decode(&entry.value)?
+                        && self.matcher.version(&version).is_some()
+                    {
+                        note(&version.value);
+                    }
+                }
+            }
+        }
+        self.each("handles", Vault::PREFIX, |_, key, _| {
+            Ok(keys.contains(&key).then(|| (Change::delete(key), 1)))
+        })
+        .await
+    }
+
     pub async fn versions(&mut self) -> Result<(), Error> {
         let (scene, mut last) = (self.scene, (String::new(), BTreeSet::new()));
         let mut pages = scene.store.pages(Version::PREFIX, Time::default());
@@ -89,7 +124,11 @@ impl Sweep<'_> {
         let search = async {
             let (mut blob, mut text) = (memory.open_blob(version, size).await?, Vec::new());
             while let Some((chunk, rest)) = blob.next().await? {
-                text.drain(..text.len().saturating_sub(needle.length * 6 + 256));
+                text.drain(
+                    ..text
+                        .len()
+                        .saturating_sub(needle.outline(&self.scene.gateway.keys).0 * 6 + 256),
+                );
                 text.extend(chunk);
                 if self.matcher.text(&text) {
                     return Ok(true);
@@ -133,7 +172,6 @@ impl Sweep<'_> {
         })
         .await?;
         self.each("captured_calls", CAPTURE, Self::captured).await?;
-        self.each("clues", CLUES, Self::clues).await?;
         self.each("policy_versions", versions::PREFIX, |sweep, key, entry| {
             let remains = format!(
                 "the kept policy version {}, whose text has it",
@@ -144,6 +182,8 @@ impl Sweep<'_> {
         })
         .await?;
         self.approvals().await?;
+        // After a crash, these still have to lead to the rest.
+        self.each("clues", CLUES, Self::clues).await?;
         self.names().await
     }
 

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use crate::call::{Part, Provenance};
 use crate::evidence::{Terms, fold, own_name};
 use crate::gateway::Gateway;
-use crate::json::{Rules, opens_container};
+use crate::json::Rules;
 use crate::memory::Version;
 use crate::state::{Erased, Needle};
 use crate::trace::seq_in;
@@ -39,18 +39,32 @@ pub(super) fn needle(value: &str, gateway: &Gateway) -> Needle {
         .map_or(value, |it| it.1);
     let (plain, clues) =
         (fold(value), Terms::of_typed(value, &gateway.scanner).all_clues(&gateway.keys));
-    Needle {
-        length: plain.len(),
-        sum: sum(plain.as_bytes()),
-        hash: gateway.keys.hash("erased value", [plain.as_bytes()]),
-        clues,
-    }
+    let hash = gateway.keys.hash("erased value", [plain.as_bytes()]);
+    Needle::new(hash, (plain.len(), sum(plain.as_bytes())), clues, &gateway.keys)
 }
 
 pub(super) fn key_hash(key: &str, gateway: &Gateway) -> String {
     gateway
         .keys
         .hash("erased key", key.split('/').filter(|step| !step.is_empty()).map(str::as_bytes))
+}
+
+/// With JSON's escapes undone. The text may be any piece of JSON, or prose that quotes some.
+fn unescaped(text: &str) -> String {
+    let (mut units, mut rest) = (Vec::with_capacity(text.len()), text);
+    while let Some((plain, escape)) = rest.split_once('\\') {
+        units.extend(plain.encode_utf16());
+        let code = || u16::from_str_radix(escape.strip_prefix('u')?.get(..4)?, 16).ok();
+        let (unit, length) = match escape.bytes().next() {
+            Some(b'n' | b'r' | b't' | b'b' | b'f') => (b' '.into(), 1),
+            Some(own @ (b'"' | b'/' | b'\\')) => (own.into(), 1),
+            _ => code().map_or((b'\\'.into(), 0), |code| (code, 5)),
+        };
+        units.push(unit);
+        rest = escape.get(length..).unwrap_or_default();
+    }
+    units.extend(rest.encode_utf16());
+    String::from_utf16_lossy(&units)
 }
 
 fn sum(bytes: &[u8]) -> u8 {
@@ -72,7 +86,7 @@ impl Matcher<'_> {
     ) -> Option<Extent> {
         let is_named = match self.erased {
             Erased::Item { hash: wanted, .. } => wanted == hash,
-            Erased::Key { namespace: within, hash } => {
+            Erased::Key { namespace: within, hash, .. } => {
                 within.as_deref().is_none_or(|it| it == namespace)
                     && [key, &own_name(key)].iter().any(|it| key_hash(it, self.gateway) == *hash)
             }
@@ -133,14 +147,8 @@ impl Matcher<'_> {
 
     fn within(&self, needle: &Needle, text: &str, layers: usize) -> bool {
         let mut is_found = self.among_words(needle, &fold(text));
-        if layers > 0
-            && text.contains('\\')
-            && (opens_container(text) || text.starts_with('"'))
-            && let Ok(part) = Part::json(text.to_owned().into(), Rules::lenient(512))
-        {
-            part.each_text(&mut |it| {
-                is_found = is_found || self.within(needle, it.decoded, layers - 1)
-            });
+        if !is_found && layers > 0 && text.contains('\\') {
+            is_found = self.within(needle, &unescaped(text), layers - 1);
         }
         if !is_found && text.contains(['%', '+']) {
             let spaced = text.replace('+', " ");
@@ -156,9 +164,9 @@ impl Matcher<'_> {
 
     /// `ana` is not in `banana`, nor `ana@example.com` in `li.ana@example.com`.
     fn among_words(&self, needle: &Needle, text: &str) -> bool {
-        let bytes = text.as_bytes();
-        let mut rolling = sum(bytes.get(..needle.length.saturating_sub(1)).unwrap_or_default());
-        bytes.windows(needle.length.max(1)).enumerate().any(|(start, window)| {
+        let (bytes, (length, total)) = (text.as_bytes(), needle.outline(&self.gateway.keys));
+        let mut rolling = sum(bytes.get(..length.saturating_sub(1)).unwrap_or_default());
+        bytes.windows(length.max(1)).enumerate().any(|(start, window)| {
             let (Some(first), Some(last)) = (window.first(), window.last()) else { return false };
             let own = rolling.wrapping_add(*last);
             rolling = own.wrapping_sub(*first);
@@ -171,7 +179,7 @@ impl Matcher<'_> {
                 edge.is_ascii_alphanumeric() && (is_word(next) || (is_joined && is_word(beyond)))
             };
             let end = start + window.len();
-            own == needle.sum
+            own == total
                 && !runs_on(first, start.checked_sub(1), start.checked_sub(2), b"._+-")
                 && !runs_on(last, Some(end), Some(end + 1), b".-")
                 && self.gateway.keys.hash("erased value", [window]) == needle.hash

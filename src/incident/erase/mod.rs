@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::job::Run;
+use super::records::Seen;
 use super::{Error, Scene};
 use crate::clock::Time;
-use crate::evidence::fold;
+use crate::evidence::{Terms, fold};
 use crate::memory::Reference;
 use crate::state::{Erased, Line, Withdrawn};
 use crate::trace::{Event, Receipt};
@@ -21,9 +22,8 @@ use matcher::Matcher;
 const SHORTEST: usize = 4;
 const LONGEST: usize = 64 << 10;
 const MAX_LISTED: usize = 1000;
-const REMAINS: [&str; 5] = [
+const REMAINS: [&str; 4] = [
     "keyed hashes in the trace and in the ledger, against which whoever has the keys can test a guess",
-    "handles in other texts, which no longer open until the value is seen again",
     "earlier backups, until they are restored with the ledger",
     "blocks that the file system has freed, and whatever an outside store keeps of what it deletes",
     "what tools and agents were given",
@@ -90,7 +90,12 @@ impl Scene {
             }),
             [None, None, Some(key), None] => {
                 namespace.map_or(Ok(()), check)?;
+                let mut terms = Terms::default();
+                terms.add(
+                    &key.split('/').filter(|step| !step.is_empty()).collect::<Vec<_>>().join("/"),
+                );
                 Ok(Erased::Key {
+                    clues: terms.all_clues(&gateway.keys),
                     namespace: namespace.map(Into::into),
                     hash: matcher::key_hash(key, gateway),
                 })
@@ -137,10 +142,19 @@ impl Scene {
             run.tell("compaction", 0, 1);
             self.store.compact().await?;
         }
-        let is_down = !found.failed.is_empty();
+        let is_down = run.is_local || !found.failed.is_empty();
         found
             .failed
             .extend(noted.err().map(|_| "the ledger, so a restore could bring it back".into()));
+        found.remains.push(match erased {
+            Erased::Value(_) | Erased::User { .. } => {
+                "handles in other texts, which no longer open until the value is seen again".into()
+            }
+            _ => {
+                "the values behind the handles that it had, which still open; erase those by value"
+                    .into()
+            }
+        });
         found.remains.extend(REMAINS.map(String::from));
         let mut receipt = json!({ "part_of": run.seq, "by": erased.sort(), "erased": found.erased, "failed": found.failed, "remains": found.remains });
         let mut more = json!({ "applied": run.apply, "items": found.items.iter().take(MAX_LISTED).collect::<Vec<_>>() });
@@ -183,6 +197,34 @@ impl Scene {
         Ok(self.ledger.add(lines.to_vec()).await?)
     }
 
+    /// The calls on an item, of which no version may be left, or none was ever made.
+    async fn records_of_item(&self, erased: &Erased) -> Result<BTreeSet<u64>, Error> {
+        let (seqs, within) = match erased {
+            Erased::Item { hash, .. } => return self.records_naming(hash).await,
+            Erased::Key { namespace, clues, .. } => {
+                (self.records_known_by(clues).await?, namespace.clone())
+            }
+            _ => return Ok(BTreeSet::new()),
+        };
+        self.with_trace(move |stored, _| {
+            let is_there = |record: &Seen| {
+                let mut places = record.also.iter().map(|it| &**it).chain([&*record.resource]);
+                record.changes_memory()
+                    && places.any(|it| {
+                        within
+                            .as_deref()
+                            .is_none_or(|name| it.split(['"', '/']).nth(1) == Some(name))
+                    })
+            };
+            let all = stored.fetch(&seqs)?.into_iter();
+            Ok(all
+                .filter(|(_, it)| serde_json::from_slice(it).is_ok_and(|it| is_there(&it)))
+                .map(|(seq, _)| seq)
+                .collect())
+        })
+        .await
+    }
+
     async fn sweep(&self, erased: &Erased, run: &Run<'_>) -> Result<Found, Error> {
         self.gateway.evidence.flush().await;
         let calls = match erased {
@@ -193,7 +235,7 @@ impl Scene {
             (Matcher { erased, gateway: &self.gateway, calls }, run.apply.then_some(run.receipt));
         let mut sweep = Sweep {
             scene: self,
-            records: matcher.calls.clone(),
+            records: self.records_of_item(erased).await?.union(&matcher.calls).copied().collect(),
             nameless: BTreeSet::new(),
             matcher,
             receipt,
@@ -205,7 +247,12 @@ impl Scene {
             sweep.found.remains.push("what was written to shared memory for this user in calls whose records have been pruned".into());
         }
         run.tell("native memory", 0, 1);
+        sweep.handles_of_user().await?;
         sweep.versions().await?;
+        if run.apply {
+            // No version says what is in these any more.
+            self.gateway.memory.sweep_blobs(Time::default()).await?;
+        }
         let is_meant = |it: &crate::memory::Version| sweep.matcher.version(it).is_some();
         let scratch = self.gateway.memory.drop_scratch(&is_meant, receipt).await?;
         sweep.count("scratch_items", scratch);

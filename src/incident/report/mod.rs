@@ -21,6 +21,7 @@ use super::{Error, Scene};
 use crate::call::Name;
 use crate::clock::Time;
 use crate::segment::sha256;
+use crate::session::Containment;
 use crate::trace::{Approver, Handover, Proof, Receipt, Verifier, signers};
 
 const FORMAT: &str = "aegis-report 1";
@@ -109,7 +110,7 @@ struct Proved {
 impl Scene {
     pub async fn report(&self, scope: &Scope, receipt: &Receipt) -> Result<Report, Error> {
         let plan = Box::pin(self.undo(scope, &Run::preview(receipt))).await?;
-        let body = Body::of(scope, &plan, self.gateway.containments.get(scope.root.seq).is_some());
+        let body = Body::of(scope, &plan, self.gateway.containments.get(scope.root.seq).as_deref());
         let approvals = body.approvals.iter().flat_map(|it| {
             it.approvers.iter().filter_map(|by| crate::trace::seq_in(&by.record)).chain([it.seq])
         });
@@ -175,8 +176,9 @@ impl Report {
     }
 }
 
-/// Checks a report in either form, and gives how many records it proves.
-pub fn verify(text: &str, trusted: &Verifier) -> Result<usize, String> {
+/// Checks a report in either form, and gives how many records it proves. One of `trusted` must have
+/// signed the trace by the time that it was written.
+pub fn verify(text: &str, trusted: &[Verifier]) -> Result<usize, String> {
     let text = text.replace("\r\n", "\n");
     let (page, json) = match text.split_once(DATA[0]) {
         Some((page, rest)) => (
@@ -190,10 +192,10 @@ pub fn verify(text: &str, trusted: &Verifier) -> Result<usize, String> {
         .filter(|it| it.format == FORMAT && !json.contains('<'));
     let sealed =
         sealed.ok_or("it is not a report, or it is damaged, or a later version wrote it")?;
-    let signer = signers(&sealed.handovers, trusted)
-        .map_err(|fault| fault.to_string())?
-        .pop()
-        .unwrap_or(trusted.clone());
+    let signer = trusted
+        .iter()
+        .find_map(|key| signers(&sealed.handovers, key).ok()?.pop().filter(|it| *it == sealed.key));
+    let signer = signer.ok_or("it was signed by another key; after a key's rotation or a restore, check it with the key of its time, or on the node without --key")?;
     for Proved { record, proof } in &sealed.proofs {
         Proof::parse(proof)
             .ok_or("a proof is damaged")?
@@ -217,7 +219,7 @@ fn digest(text: &str) -> String {
 }
 
 impl<'a> Body<'a> {
-    fn of(scope: &'a Scope, plan: &'a Plan, is_contained: bool) -> Self {
+    fn of(scope: &'a Scope, plan: &'a Plan, containment: Option<&Containment>) -> Self {
         let (summary, mut agents, mut policy_versions) =
             (scope.summary(), BTreeMap::<_, Agent>::new(), BTreeMap::new());
         scope.sessions.iter().for_each(|it| agents.entry(&*it.agent_id).or_default().sessions += 1);
@@ -248,10 +250,10 @@ impl<'a> Body<'a> {
                 .take(MAX_LISTED)
                 .map(|it| Approved { seq: it.seq, action: &it.action, approvers: &it.approvers })
                 .collect(),
-            is_contained,
+            is_contained: containment.is_some(),
             items: plan.totals(),
             left: left.take(MAX_LISTED).collect(),
-            needs_a_person: chores(scope, &lasting, &plan.totals(), is_contained),
+            needs_a_person: chores(scope, &lasting, &plan.totals(), containment),
             summary,
         }
     }
@@ -270,7 +272,12 @@ impl<'a> Body<'a> {
     }
 }
 
-fn chores(scope: &Scope, lasting: &[Effect], items: &Totals, is_contained: bool) -> Vec<String> {
+fn chores(
+    scope: &Scope,
+    lasting: &[Effect],
+    items: &Totals,
+    containment: Option<&Containment>,
+) -> Vec<String> {
     let (seq, count) = (scope.query.record.trim(), |number: usize| counted(number as u64, "item"));
     let calls =
         lasting.iter().map(|it| format!("Put right what {} did: {}.", it.action, it.counts()));
@@ -288,13 +295,13 @@ fn chores(scope: &Scope, lasting: &[Effect], items: &Totals, is_contained: bool)
         ),
         (items.failed > 0, format!("Mend {} that a rollback cannot restore.", count(items.failed))),
         (
-            is_contained,
+            containment.is_some_and(|it| !it.sessions.is_empty()),
             format!(
-                "Reset or end the sessions, and then lift the containment: aegis incident release {seq} --apply"
+                "Reset or end the sessions, and then resume them: aegis incident release {seq} --keep-hidden --apply"
             ),
         ),
         (
-            !is_contained && !scope.sessions.is_empty(),
+            containment.is_none() && !scope.sessions.is_empty(),
             "See that the sessions it reached have ended; they are not suspended.".into(),
         ),
     ];

@@ -67,9 +67,9 @@ pub(super) async fn revert(
 
 /// Whether a record in scope revoked it, or took that back.
 pub(super) fn was_flipped(version: &Version, scope: &Scope) -> bool {
-    let by = version.revoked_by.as_ref().or(version.amended_by.as_ref());
-    version.ended != Some(End::Erased)
-        && by.and_then(|id| seq_in(id)).is_some_and(|seq| scope.taint.records.contains(&seq))
+    let revoked_by = version.revoked_by.as_ref().filter(|_| version.ended == Some(End::Revoked));
+    let mut by = revoked_by.into_iter().chain(&version.amended_by).filter_map(|id| seq_in(id));
+    version.ended != Some(End::Erased) && by.any(|seq| scope.taint.records.contains(&seq))
 }
 
 /// One without a value is the mark that its log was emptied.
@@ -78,5 +78,5 @@ pub(super) fn flip(version: Version) -> Version {
         Some(End::Revoked) => version.value.is_empty().then_some(End::Deleted),
         _ => Some(End::Revoked),
     };
-    Version { ended, revoked_by: None, amended_by: Some(String::new()), ..version }
+    Version { ended, amended_by: Some(String::new()), ..version }
 }

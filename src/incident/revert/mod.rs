@@ -14,7 +14,7 @@ use super::job::Run;
 use super::scope::Start;
 use super::snapshot::Manifest;
 use super::{Error, Query, Scene, Scope, Snapshot};
-use crate::call::Name;
+use crate::call::{Name, Provenance};
 use replay::Replay;
 
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ pub(super) struct Plan {
     /// Scratch items, which have no earlier version to go back to.
     dropped: usize,
     pub notes: Vec<String>,
-    /// Some store could not be reached.
+    /// Some store could not be reached, or was left for later.
     pub is_down: bool,
 }
 
@@ -90,6 +90,16 @@ impl<T> Choice<T> {
 
     fn delete(why: Option<&'static str>) -> Self {
         Self::Delete { why, copy_of: None }
+    }
+
+    /// `by` gives the provenance of the content.
+    fn unless_hidden(self, scene: &Scene, hash: &str, by: fn(&T) -> &Provenance) -> Self {
+        match &self {
+            Self::Put(source) if scene.gateway.containments.hides_copy(hash, by(source)) => {
+                Self::failed("that content is hidden during an incident; release it first")
+            }
+            _ => self,
+        }
     }
 
     fn conflict(why: &str) -> Self {
@@ -184,7 +194,7 @@ impl Scene {
                 None => {
                     Box::pin(native::revert(self, aim, &hashes, (run, total), &mut plan)).await?
                 }
-                Some(_) if run.is_local => {}
+                Some(_) if run.is_local => plan.is_down = true,
                 Some(upstream) => {
                     Box::pin(outside::revert(
                         self,

@@ -99,6 +99,7 @@ async fn one(
         }
         Aim::Replay(replay) => case.replayed(scene, replay, numbers.released).await?,
     };
+    let choice = choice.unless_hidden(scene, hash, |it| &it.provenance);
     let current = case.at(newest).await?;
     let shown = if numbers.released == newest {
         current.clone()
@@ -186,7 +187,8 @@ impl Case<'_> {
                     }
                 }
                 Some(version)
-                    if number < newest && self.settings.quarantines(&version.provenance) => {}
+                    if (number < newest || version.provenance.discarded.is_some())
+                        && self.settings.quarantines(&version.provenance) => {}
                 source => break source,
             }
             number -= 1;
@@ -196,6 +198,9 @@ impl Case<'_> {
             Some(current) if number == newest && current.provenance.restored.is_some() => {
                 Choice::UNCHANGED
             }
+            _ if number == newest && released < newest => Choice::conflict(
+                "a later write to it is in quarantine; confirm or discard that, and run this again",
+            ),
             _ if number == newest => Choice::conflict(BY_ANOTHER),
             Some(source) if source.ended.is_none() => Choice::Put(source),
             Some(source) if source.ended == Some(End::Erased) => {
@@ -254,7 +259,9 @@ impl Case<'_> {
                 Some(it) if !replay.may_replace(&it.provenance) => {
                     Choice::conflict("it has been changed since the restore")
                 }
-                _ if source.ended.is_some() => Choice::delete(None),
+                _ if source.ended.is_some() => {
+                    Choice::Delete { why: None, copy_of: Some(source.provenance.record.clone()) }
+                }
                 _ => Choice::Put(Version { value, ..source }),
             });
         }

@@ -1,6 +1,6 @@
 //! After a snapshot's restore: the writes that it took away, each judged as if it were made today.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -26,8 +26,10 @@ pub(super) struct Replay {
     /// By item, the oldest first.
     writes: BTreeMap<String, Vec<Write>>,
     taint: Taint,
-    /// Those that were rolled back meanwhile.
+    /// Those that have been rolled back, as far as the trace still has their start.
     incidents: Vec<Query>,
+    /// The operators' records of the snapshot's restores and replays.
+    own: BTreeSet<u64>,
 }
 
 pub(super) struct Write {
@@ -47,7 +49,7 @@ impl Scene {
             .filter(|it| !self.gateway.config.memory.contains_key(it));
         let about = snapshot.clone();
         let mut replay = self.with_trace(move |stored, _| gather(stored, &about)).await?;
-        let mut incidents = std::collections::BTreeSet::new();
+        let mut incidents = BTreeSet::new();
         for query in without.iter().chain(&replay.incidents) {
             let scope = self.scope(query, u64::MAX).await?;
             replay.taint.add(&scope.taint);
@@ -98,12 +100,13 @@ fn gather(stored: &Stored, snapshot: &Snapshot) -> Result<Replay, Error> {
     ];
     let memory = memchr::memmem::Finder::new(r#"Memory::\""#);
     // A write that was under way as the snapshot was taken has an earlier record.
-    records::each(records::walk_to(stored, snapshot.since)?, (0, u64::MAX), |record| {
+    let from = records::walk_to(stored, snapshot.since)?.checkpoint().size;
+    records::each(stored.walk()?, (0, u64::MAX), |record| {
         let closes =
             record.kind == b"outcome" && record.call().is_some_and(|call| open.contains_key(&call));
         if !(closes
             || record.kind == b"operator"
-            || (record.kind == b"decision" && record.has(&memory)))
+            || (record.kind == b"decision" && record.seq >= from && record.has(&memory)))
         {
             return Ok(());
         }
@@ -116,14 +119,17 @@ fn gather(stored: &Stored, snapshot: &Snapshot) -> Result<Replay, Error> {
             .any(|it| names.iter().any(|name| it.contains(name)));
         match &*seen.action {
             _ if seen.refused.is_some() => {}
-            "snapshot.restore"
+            action @ ("snapshot.restore" | "snapshot.replay")
                 if seen.apply
                     && seen.snapshot.as_ref() == Some(&snapshot.snapshot)
                     && seen.seq >= snapshot.since =>
             {
-                replay.restore = seen.seq
+                replay.own.insert(seen.seq);
+                if action == "snapshot.restore" {
+                    replay.restore = seen.seq
+                }
             }
-            "incident.rollback" if seen.apply && seen.seq >= snapshot.since => {
+            "incident.rollback" if seen.apply && seen.incident >= Some(stored.first()) => {
                 replay.incidents.extend(seen.query.map(|it| *it))
             }
             _ if seen.admitted && is_here && seen.changes_memory() => {
@@ -170,8 +176,9 @@ impl Replay {
 
     /// Whether nobody but the restore, or an earlier replay, has written this since.
     pub fn may_replace(&self, current: &Provenance) -> bool {
-        !current.record.is_empty()
-            && (current.restored.is_some() || seq_in(&current.record) < Some(self.restore))
+        let is_own =
+            current.restored.as_deref().and_then(seq_in).is_some_and(|seq| self.own.contains(&seq));
+        !current.record.is_empty() && (is_own || seq_in(&current.record) < Some(self.restore))
     }
 
     pub async fn judge_native(

@@ -223,6 +223,9 @@ fn root(stored: &Stored, query: &Query, gateway: &Gateway) -> Result<(Root, Seen
     if query.since.zip(query.until).is_some_and(|(since, until)| since >= until) {
         return Err(Error::Bad("`since` must be before `until`".into()));
     }
+    if let Some(seq) = query.exclude.last().filter(|seq| **seq >= gateway.trace.size()) {
+        return Err(Error::Bad(format!("there is no record {seq} to exclude")));
+    }
     let item = query
         .record
         .to_ascii_lowercase()

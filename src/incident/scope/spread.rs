@@ -38,6 +38,8 @@ pub(super) struct Spread<'a> {
     has_scratch: bool,
     /// The writes to stores that are under way. Their items can be read before an outcome names them.
     unnamed: usize,
+    /// The session of a first record that is a write, and what else it did while not in scope.
+    writer: (Option<String>, u64),
 }
 
 /// A call whose outcome matters.
@@ -72,7 +74,9 @@ impl<'a> Spread<'a> {
             has_callees,
             has_scratch: false,
             unnamed: 0,
+            writer: (first.session.clone().filter(|_| root.start == Start::Write), 0),
         };
+        spread.watched.extend(spread.writer.0.iter().map(|it| short(it.as_bytes())));
         if let Some(item) = &root.item {
             let seq = (root.start == Start::Write).then_some(root.seq);
             spread.scope.taint.versions.entry(item.hash.clone()).or_default().insert(seq);
@@ -90,6 +94,10 @@ impl<'a> Spread<'a> {
     pub fn finish(mut self) -> (Scope, Vec<u64>) {
         for (_, open) in std::mem::take(&mut self.open) {
             self.settle(open, &Seen::default());
+        }
+        if self.writer.1 > 0 {
+            let (more, seq) = (self.writer.1, self.scope.root.seq);
+            self.scope.caveats.insert(format!("The session that wrote it is not in scope, nor are its later writes and calls ({more}). If it was misled, start from what `aegis incident origin {seq}` shows."));
         }
         (self.scope, self.undelivered.1)
     }
@@ -137,6 +145,8 @@ impl<'a> Spread<'a> {
         let acts = seen.is_tool() || seen.changes_memory();
         if acts && (session.is_some() || by_rules || root == Some(Start::Write)) {
             self.step(&seen, session);
+        } else if acts && seen.admitted && seen.session == self.writer.0 {
+            self.writer.1 += 1;
         }
         if !seen.admitted {
             return;
@@ -289,6 +299,11 @@ impl<'a> Spread<'a> {
         };
         if action == "session.reset" {
             session.map(|session| self.exposed.remove(&short(session.as_bytes())));
+        } else if action == "memory.adopt" && apply {
+            // What was unverified has this record from now on.
+            let Scope { taint, mixed, .. } = &mut self.scope;
+            let all = taint.versions.values_mut().chain(mixed.versions.values_mut());
+            all.filter(|seqs| seqs.contains(&None)).for_each(|seqs| seqs.extend([Some(seq)]));
         } else if incident == Some(self.scope.root.seq)
             && (apply || action == "incident.recipients")
         {

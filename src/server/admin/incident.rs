@@ -29,6 +29,8 @@ pub(super) struct Asked {
     all: bool,
     /// For a report.
     send: bool,
+    /// For a release.
+    keep_hidden: bool,
     comment: Option<String>,
 }
 
@@ -78,6 +80,7 @@ impl Asked {
             false => Ok(()),
         };
         takes(self.apply, "apply", &["contain", "rollback"])?;
+        takes(self.keep_hidden, "keep_hidden", &[])?;
         takes(self.all, "all", &["scope"]).and(takes(self.send, "send", &["inspect"]))?;
         let (record, comment) =
             (self.record.trim().to_owned(), desk.comment(self.comment.as_deref())?);
@@ -152,14 +155,18 @@ pub(super) async fn release(desk: Desk, Given(asked): Given<Asked>) -> Answer {
         Some(seq) => seq,
         None => scene.root(&Query { record: asked.record, ..Query::default() }).await?.seq,
     };
-    let preview = scene.release(incident, None).await?;
+    let preview = scene.release(incident, asked.keep_hidden, None).await?;
     if !asked.apply {
         return answer(preview);
     }
-    let object = json!({ "incident": incident, "apply": true, "comment": comment });
+    let object = json!({ "incident": incident, "apply": true, "keep_hidden": asked.keep_hidden, "comment": comment });
     answer(
         scene
-            .release(incident, Some(&desk.begin(Role::Admin, "incident.release", object).await?))
+            .release(
+                incident,
+                asked.keep_hidden,
+                Some(&desk.begin(Role::Admin, "incident.release", object).await?),
+            )
             .await?,
     )
 }

@@ -149,7 +149,16 @@ pub fn check(
             crate::approval::printable(&format!("{cause:.200}"))
         ))
     };
-    read().map_err(|error| bad(error.to_string()))?;
+    read().map_err(|error| match error.kind() {
+        // These are the tar reader's, which quote bytes of the file.
+        io::ErrorKind::Other | io::ErrorKind::UnexpectedEof
+            if !error.to_string().starts_with("it ") =>
+        {
+            bad("it is cut short or damaged, or it is no backup; unpack one that is compressed"
+                .into())
+        }
+        _ => bad(error.to_string()),
+    })?;
     let manifest =
         manifest.ok_or_else(|| bad("it is cut short or damaged, or it is no backup".into()))?;
     match manifest

@@ -62,6 +62,7 @@ pub(super) async fn tidy_now(node: &Arc<Node>) -> Result<Value, Error> {
     retention::prune_trace(node).await?;
     retention::trim_journal(node).await?;
     compact(node).await?;
+    node.gateway.memory.sweep_blobs(node.horizon.now()).await?;
     let after = [layout.trace(), layout.journal()].map(|it| size(&it));
     Ok(
         json!({ "trace_bytes": [before[0], after[0]], "journal_bytes": [before[1], after[1]], "deletion_paused": node.horizon.is_paused() }),
@@ -137,6 +138,7 @@ async fn tidy_journal(node: &Arc<Node>) -> Result<u64, Error> {
     if is_old || stored > (2 * needed).min(most).max(needed + slack) {
         compact(node).await?;
     }
+    node.gateway.memory.sweep_blobs(node.horizon.now()).await?;
     let stored = size(&journal);
     Ok((2 * needed).min(most).max(stored + stored / 4))
 }
@@ -144,7 +146,6 @@ async fn tidy_journal(node: &Arc<Node>) -> Result<u64, Error> {
 async fn compact(node: &Node) -> Result<(), Error> {
     node.space.borrow_if_full(&node.gateway.trace);
     node.store.compact().await?;
-    node.gateway.memory.sweep_blobs(node.horizon.now()).await?;
     node.gateway.telemetry.metrics.disk.compactions.inc();
     Ok(())
 }

@@ -5,7 +5,6 @@ use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crate::config;
@@ -21,9 +20,9 @@ const WINDOW: Duration = Duration::from_secs(600);
 #[derive(Debug)]
 pub(in crate::server) struct Space {
     folder: PathBuf,
+    /// It is empty while its room is lent, so that a restart knows.
     file: PathBuf,
     size: u64,
-    was_lent: AtomicBool,
     /// How much was free, the oldest first.
     samples: Mutex<VecDeque<(Instant, u64)>>,
 }
@@ -32,10 +31,10 @@ impl Space {
     pub fn open(layout: &Layout, settings: config::Trace) -> Self {
         let (folder, file, size) =
             (layout.0.clone(), layout.reserve(), settings.segment_size as u64 + SPARE);
-        let space = Self { folder, file, size, was_lent: false.into(), samples: Mutex::default() };
+        let space = Self { folder, file, size, samples: Mutex::default() };
         // A start has to write too.
         if space.free() < SPARE / 4 {
-            space.was_lent.store(fs::remove_file(&space.file).is_ok(), Relaxed);
+            space.lend();
         }
         space
     }
@@ -44,7 +43,7 @@ impl Space {
     pub fn make_reserve(&self, trace: &Trace) {
         let _turn = lock(&self.samples);
         let has_room = self.free() > self.size + SPARE / 2;
-        if has_room && !self.file.metadata().is_ok_and(|it| it.len() == self.size) {
+        if has_room && self.held() != Some(self.size) {
             let fill = |file| {
                 Ok(rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, self.size)?)
             };
@@ -54,22 +53,20 @@ impl Space {
             }
         }
         // Where it has been given up, calls must not use up what is left of it.
-        let is_rationed = !has_room && !self.file.exists() && self.was_lent.load(Relaxed);
+        let is_rationed = !has_room && self.held() == Some(0);
         if trace.is_rationed() && !is_rationed {
             tracing::info!("the disk has room again");
         }
         trace.ration(is_rationed);
-        self.was_lent.store(is_rationed, Relaxed);
     }
 
     /// For an operator's action or for deleting, which may need as much room as was held back.
     pub fn borrow_if_full(&self, trace: &Trace) {
         let _turn = lock(&self.samples);
-        if self.free() < self.size && self.file.exists() {
+        if self.free() < self.size && self.held() > Some(0) {
             // With a little room of its own, the gateway goes on serving.
             trace.ration(self.free() < SPARE / 2);
-            self.was_lent.store(true, Relaxed);
-            let _ = fs::remove_file(&self.file);
+            self.lend();
             tracing::warn!(free = self.free(), "the disk is nearly full, so the reserve is in use");
         }
     }
@@ -89,6 +86,14 @@ impl Space {
         } else {
             f64::INFINITY
         });
+    }
+
+    fn held(&self) -> Option<u64> {
+        self.file.metadata().ok().map(|it| it.len())
+    }
+
+    fn lend(&self) {
+        let _ = File::options().write(true).truncate(true).open(&self.file);
     }
 
     fn free(&self) -> u64 {

@@ -63,3 +63,19 @@ fn shadow_mode_hides_nothing_and_says_so() {
     assert_eq!(current(&gateway, "profile/bank"), "666");
     mail(other(&gateway, "r"), ANA).coded(403, "suspended");
 }
+
+#[test]
+fn the_poison_stays_hidden_in_history_and_from_a_restore_once_the_sessions_go_on() {
+    let gateway = begin("", &[]);
+    save(billing(&gateway, "w"), "profile/bank", "111");
+    let poison = save(billing(&gateway, "w"), "profile/bank", "666");
+    gateway.output("snapshot create profile poisoned");
+    other(&gateway, "r").value("profile/bank");
+    gateway.output(&format!("incident contain {poison} --apply"));
+    roll_back(&gateway, poison);
+    gateway.output(&format!("incident release {poison} --keep-hidden --apply"));
+    mail(other(&gateway, "r"), ANA).expect(200);
+    billing(&gateway, "fresh").get("profile/bank?version=2").coded(403, "contained");
+    gateway.output("snapshot restore poisoned --apply");
+    billing(&gateway, "fresh").get("profile/bank").coded(403, "contained");
+}

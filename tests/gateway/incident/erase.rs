@@ -172,3 +172,26 @@ fn bad_input_and_a_store_that_is_down_are_named() {
     assert_eq!(current(&gateway, "profile/k"), NULL);
     assert_has(gateway.record_with(json!({"event": "erased"}))["failed"].to_string(), "`down`");
 }
+
+#[test]
+fn a_value_is_found_in_prose_that_quotes_json() {
+    let gateway = begin("", &[]);
+    save(billing(&gateway, "a"), "profile/k", r#"the tool said {"name": "Jos\u00e9 Ortega"}"#);
+    let erased =
+        run(aegis(gateway.folder.path()).args(["erase", "--value", "José Ortega", "--apply"]));
+    assert_eq!((erased.code, current(&gateway, "profile/k")), (0, NULL), "{}", erased.stderr);
+}
+
+#[test]
+fn a_key_is_no_longer_found_and_an_end_users_handles_no_longer_open() {
+    let gateway = begin_with_handles("memory.own.owner = \"user\"\n", &[SANITIZE_CALLS]);
+    let agent = billing(&gateway, "a").acting_for("cus_seven");
+    save(agent, "profile/case/4711", 1);
+    gateway.output("erase --key case/4711 --apply");
+    assert_eq!(gateway.output("trace find --value case/4711"), "");
+
+    save(agent, "own/contact", ANA);
+    let handle = agent.value("own/contact");
+    gateway.output("erase --user cus_seven --apply");
+    agent.send("POST /v1/reveal", json!({"text": handle})).coded(403, "unknown_handle");
+}

@@ -5,6 +5,10 @@ fn every_key_rotates_and_old_data_handles_and_proofs_still_work() {
     let mut gateway = begin_with_handles("", &[SANITIZE_CALLS]);
     let (key, chain) = (gateway.output("trace key"), gateway.output("chain key"));
     let mut earlier = Vec::new();
+    gateway.output(&format!(
+        "incident report {} --out first.html",
+        save(billing(&gateway, "b"), "profile/0", 1)
+    ));
     for generation in 1..=3 {
         let agent = billing(&gateway, "a").tainted();
         let path = format!("profile/{generation}");
@@ -43,6 +47,7 @@ fn every_key_rotates_and_old_data_handles_and_proofs_still_work() {
     );
     gateway.output(&format!("incident report {} --out report.html", earlier[0].3));
     gateway.output(&format!("trace verify report.html --key {}", key.trim()));
+    gateway.output("trace verify first.html");
     gateway.output("trace export audit");
     gateway.output("trace verify audit");
     assert_has(

@@ -135,3 +135,16 @@ fn without_capture_it_says_what_it_could_not_decide() {
     assert_has(&text, "1 the same, 0 different");
     assert_has(&text, "the rules read its arguments, which were not captured");
 }
+
+#[test]
+fn a_replay_leaves_a_newer_clean_write_that_a_rollback_has_brought_back() {
+    let gateway = begin("", &[]);
+    let clean = billing(&gateway, "clean");
+    gateway.output("snapshot create profile monday");
+    save(clean, "profile/k", "before the restore");
+    gateway.output("snapshot restore monday --apply");
+    save(clean, "profile/k", "after the restore");
+    roll_back(&gateway, save(billing(&gateway, "w"), "profile/k", "666"));
+    gateway.output("incident replay --writes-since monday --apply");
+    assert_eq!(current(&gateway, "profile/k"), "after the restore");
+}

@@ -146,3 +146,14 @@ fn it_works_with_no_gateway_running() {
     gateway.run();
     assert_eq!(current(&gateway, "profile/bank"), NULL);
 }
+
+#[test]
+fn a_file_that_a_clean_session_has_also_uploaded_is_not_deleted() {
+    let gateway = begin("", &[]);
+    let poison = save(billing(&gateway, "w"), "profile/bank", "666");
+    other(&gateway, "r").value("profile/bank");
+    let file = field(other(&gateway, "r").upload("text/plain", "the terms"), "key");
+    billing(&gateway, "clean").upload("text/plain", "the terms").expect(200);
+    roll_back(&gateway, poison);
+    assert_eq!(billing(&gateway, "look").get(&format!("files/{file}")).text(), "the terms");
+}

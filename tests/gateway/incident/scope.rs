@@ -132,3 +132,19 @@ fn an_admin_exports_the_recipients_as_inert_csv_on_the_record() {
         "capture = true",
     );
 }
+
+#[test]
+fn a_list_of_recipients_in_one_string_gives_a_row_each() {
+    let gateway = begin(CAPTURE, &[]);
+    let poison = save(billing(&gateway, "w"), "profile/bank", "666");
+    other(&gateway, "r").value("profile/bank");
+    mail(other(&gateway, "r"), "ana@example.com, li@example.com").expect(200);
+    gateway.output(&format!("incident scope {poison} --recipients sent.csv"));
+    let csv = gateway.read("sent.csv");
+    let first = Vec::from_iter(csv.lines().skip(1).map(|row| row.split(',').next().unwrap()));
+    assert_eq!(first, [ANA, "li@example.com"]);
+    assert_has(
+        misuse(&gateway, &format!("incident scope {poison} --exclude 999")),
+        "no record 999",
+    );
+}
