@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import proxy
@@ -48,7 +50,7 @@ class Incident:
         self.data = self.folder / f"data-{self.port}"
         with bench.gateway(self.name, self.port, self.config, proxy.POLICIES + POLICIES):
             self.poison = self.write()
-            self.call(bench.scaled(round(RECORDS * share), 1000) // 2)
+            call(bench, self.port, bench.scaled(round(RECORDS * share), 1000) // 2)
         self.records = int(self.run("trace", "checkpoint")[1].splitlines()[1])
         self.data.rename(self.folder / "poisoned")
 
@@ -78,21 +80,11 @@ class Incident:
                 save(f"s{key % READERS}", range(key, key + 1))
         return poison
 
-    def call(self, count: int) -> None:
-        script, body = self.bench.folder / "calls.lua", proxy.request_body()
-        while count > 0:
-            calls = CALLS.format(sessions=SESSIONS, most=count)
-            script.write_text(proxy.LOAD.format(token=TOKEN, body=body) + calls)
-            url = f"http://127.0.0.1:{self.port}"
-            count -= proxy.load(self.bench.load_core, script, url, 64, 5).replies
-
     def run(self, *arguments: str) -> tuple[float, str]:
         return self.timed(self.bench.binary, *arguments)
 
     def timed(self, *command: str) -> tuple[float, str]:
-        pinned, start = ["taskset", "-c", str(self.bench.load_core), *command], time.perf_counter()
-        output = subprocess.check_output(pinned, cwd=self.folder, text=True)
-        return time.perf_counter() - start, output
+        return timed(self.bench, self.folder, *command)
 
     def measure(self) -> Figures:
         """One round, on a fresh copy."""
@@ -125,6 +117,20 @@ class Incident:
         }
 
 
+def call(bench: Bench, port: int, count: int) -> None:
+    script, body = bench.folder / "calls.lua", proxy.request_body()
+    while count > 0:
+        calls = CALLS.format(sessions=SESSIONS, most=count)
+        script.write_text(proxy.LOAD.format(token=TOKEN, body=body) + calls)
+        count -= proxy.load(bench.load_core, script, f"http://127.0.0.1:{port}", 64, 5).replies
+
+
+def timed(bench: Bench, folder: Path, *command: str) -> tuple[float, str]:
+    pinned, start = ["taskset", "-c", str(bench.load_core), *command], time.perf_counter()
+    output = subprocess.check_output(pinned, cwd=folder, text=True)
+    return time.perf_counter() - start, output
+
+
 def wait_until_idle(pid: int) -> None:
     """A gateway that has just started verifies its trace in the background."""
     before, used = None, ["0"]
@@ -133,8 +139,10 @@ def wait_until_idle(pid: int) -> None:
         before, used = used, Path(f"/proc/{pid}/stat").read_text().split()[13:15]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+@contextmanager
+def benches(description: str | None) -> Iterator[Bench]:
+    """Read the arguments, and give a folder that lasts as long as the block."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
     parser.add_argument("--binary", help="an aegis binary; left out, a release build is made")
@@ -149,7 +157,11 @@ def main() -> None:
 
     (PROJECT / "target").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=PROJECT / "target") as name:
-        bench = Bench(binary, Path(name), arguments.rounds, 0, arguments.scale, cores[0], cores[1])
+        yield Bench(binary, Path(name), arguments.rounds, 0, arguments.scale, cores[0], cores[1])
+
+
+def main() -> None:
+    with benches(__doc__) as bench:
         upstream = free_port()
         tool = proxy.nginx(bench.folder, upstream, upstream, proxy.ANSWER)
         with serving(bench.load_core, upstream, tool):

@@ -7,6 +7,11 @@ permit (principal in Group::"finance", action in Action::"call", resource == Ups
 forbid (principal, action == Action::"pay.refund", resource)
 when { context.input.amount.greaterThan(decimal("5000.0")) };
 
+@id("refunds-are-positive")
+@reason("a refund must be above zero")
+forbid (principal, action == Action::"pay.refund", resource)
+unless { context.input.amount.greaterThan(decimal("0.0")) };
+
 @id("large-refunds") @approval
 @reason("refunds over 500 need a person's approval")
 forbid (principal, action == Action::"pay.refund", resource)

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// An instant, in microseconds since 1970. It is written as RFC 3339 in UTC.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Time(i64);
 
 impl Time {
@@ -107,6 +107,12 @@ pub fn parse_duration(text: &str) -> Result<Duration, NotADuration> {
     let signed = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours());
     let duration = signed.ok().and_then(|signed| Duration::try_from(signed).ok());
     duration.filter(|d| !d.is_zero() && *d < LONGEST).ok_or(NotADuration)
+}
+
+/// A time, or an age.
+pub fn moment(text: &str) -> Result<Time, &'static str> {
+    (text.trim().parse().ok().or_else(|| Some(Time::now().before(parse_duration(text).ok()?))))
+        .ok_or("expected a date such as 2026-01-31, a time such as 2026-01-31T09:00:00Z, or an age such as 15m")
 }
 
 /// A duration as [`parse_duration`] reads it, in its two largest units and rounded up.

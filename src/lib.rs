@@ -29,6 +29,7 @@ mod memory;
 mod policy;
 mod protocol;
 mod recent;
+mod rollout;
 mod segment;
 mod server;
 mod session;

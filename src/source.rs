@@ -55,6 +55,11 @@ impl Source {
         })
     }
 
+    /// `top` are keys that people put below a section by mistake.
+    pub fn toml<T: serde::de::DeserializeOwned>(&self, top: &[&str]) -> Result<T, Problem> {
+        toml::from_str(self.text()).map_err(|error| explain(self, &error, top))
+    }
+
     pub fn json_or_yaml(&self) -> Result<serde_json::Value, Problem> {
         if self.text().trim_start().starts_with(['{', '/']) {
             return self.json();
@@ -67,6 +72,10 @@ impl Source {
         serde_saphyr::from_str_with_options(self.text(), options).map_err(|error| {
             Problem::error(format!("{}: this is not YAML: {error}", self.0.name()))
         })
+    }
+
+    pub fn name(&self) -> &str {
+        self.0.name()
     }
 
     pub fn text(&self) -> &str {
@@ -89,6 +98,35 @@ impl Source {
     pub fn locate(&self, offset: usize) -> String {
         let line = self.text().bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
         format!("{}:{line}", self.0.name())
+    }
+}
+
+/// Rewords serde's "unknown field `a`, expected one of `b`, `c`" to name the nearest valid one.
+fn explain(source: &Source, error: &toml::de::Error, top: &[&str]) -> Problem {
+    let (message, span) = (error.message().trim(), error.span().unwrap_or_default());
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    match quoted.next() {
+        Some(given) if message.starts_with("unknown field") && top.contains(&given) => source
+            .error(span, format!("`{given}` is not a key of this section"))
+            .help("move it above the first [section]"),
+        Some(given) if message.starts_with("unknown field") => {
+            source.error(span, format!("unknown key `{given}`")).suggest(given, quoted)
+        }
+        Some(given) if message.starts_with("unknown variant") => {
+            source.error(span, message.replacen("variant", "value", 1)).suggest(given, quoted)
+        }
+        _ => {
+            let (given, expected) = message.rsplit_once(", expected ").unwrap_or((message, ""));
+            let expected = match expected {
+                "" => "",
+                name if name.starts_with("struct ") => ", expected a table",
+                "u64" | "usize" => ", expected a whole number that is not negative",
+                "a nonzero u16" => ", expected a whole number from 1 to 65,535",
+                "a nonzero u8" => ", expected a whole number from 1 to 255",
+                _ => return source.error(span, message),
+            };
+            source.error(span, given.replacen("missing field", "missing key", 1) + expected)
+        }
     }
 }
 

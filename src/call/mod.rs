@@ -127,6 +127,22 @@ pub enum Action {
 impl Action {
     pub const ON_MEMORY: [Self; 3] = [Self::Write, Self::Read, Self::Delete];
 
+    pub const FIXED: [Self; 7] = [
+        Self::Write,
+        Self::Read,
+        Self::Delete,
+        Self::Override,
+        Self::Receive,
+        Self::Reveal,
+        Self::Protocol,
+    ];
+
+    /// Reads what `name` gives.
+    pub fn named(name: &str) -> Option<Self> {
+        let fixed = Self::FIXED.into_iter().find(|it| it.name() == name);
+        fixed.or_else(|| name.contains('.').then(|| Self::Tool(name.into())))
+    }
+
     /// What needs none is restricted only by `forbid`s, and cannot wait for an approval.
     pub fn needs_permit(&self) -> bool {
         !matches!(self, Self::Receive | Self::Protocol)
@@ -205,7 +221,7 @@ impl Tool {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     #[default]

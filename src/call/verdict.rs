@@ -53,7 +53,7 @@ pub struct Verdict {
 }
 
 /// The `@shadow` policies that matched, and the decision had they been enforced.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Observed {
     pub decision: Decision,
     pub policy_ids: Vec<Name>,

@@ -13,6 +13,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::runtime::Runtime;
 
+use super::progress::Progress;
 use super::{ConfigFile, Failure, usage};
 pub(super) use crate::approval::printable;
 use crate::config::{Secret, Whereabouts};
@@ -27,7 +28,6 @@ const TOKEN_VARIABLE: &str = "AEGIS_OPERATOR_TOKEN";
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Compacting, or reading a long trace, takes a while.
 const TIMEOUT: Duration = Duration::from_secs(1800);
-const SHOW_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reaching the gateway")]
@@ -175,7 +175,7 @@ impl Admin {
     }
 
     pub fn call(&self, method: Method, path: &str, body: &Value) -> Result<Bytes, Failure> {
-        let mut whole = Vec::new();
+        let (mut whole, _progress) = (Vec::new(), Progress::start("waiting for the gateway"));
         self.stream(method, path, body, &mut |piece| Ok(whole.write_all(piece)?))?;
         Ok(whole.into())
     }
@@ -186,28 +186,17 @@ impl Admin {
 
     /// Starts a job, shows its progress, and gives its result.
     pub fn job(&self, path: &str, body: &impl serde::Serialize) -> Result<Bytes, Failure> {
-        let (mut rest, mut last, mut shown) = (Vec::new(), None, Instant::now());
+        let (mut rest, mut last, bar) = (Vec::new(), None, Progress::start("working"));
         let streamed = self.stream(Method::POST, path, &serde_json::json!(body), &mut |piece| {
             rest.extend(piece);
             while let Some(end) =
                 memchr::memchr(b'\n', piece).and_then(|_| memchr::memchr(b'\n', &rest))
             {
                 let line = Row::of(rest.drain(..=end).as_slice())?;
-                if let (Ok(progress), true) =
-                    (Row::of(line.raw("progress").as_bytes()), shown.elapsed() > SHOW_EVERY)
-                {
-                    let [stage, done, total] =
-                        ["stage", "done", "total"].map(|name| progress.text(name));
-                    let _ = writeln!(
-                        std::io::stderr(),
-                        "{}",
-                        if stage == "items" {
-                            format!("{done} of {total} items")
-                        } else {
-                            format!("{stage} ...")
-                        }
-                    );
-                    shown = Instant::now();
+                if let Ok(progress) = Row::of(line.raw("progress").as_bytes()) {
+                    let [done, total] =
+                        ["done", "total"].map(|it| progress.raw(it).parse().unwrap_or_default());
+                    bar.tell(&progress.text("stage"), done, total);
                 }
                 last = Some(line);
             }
@@ -336,6 +325,10 @@ impl Row {
     }
 }
 
+pub(super) fn parse<T: serde::de::DeserializeOwned>(reply: &[u8]) -> Result<T, Failure> {
+    serde_json::from_slice(reply).map_err(unreadable)
+}
+
 pub(super) fn rows(listing: &[u8]) -> Result<Vec<Row>, Failure> {
     serde_json::from_slice::<Vec<_>>(listing)
         .map(|rows| rows.into_iter().map(Row).collect())
@@ -354,11 +347,18 @@ pub(super) fn print<const N: usize>(
         let objects: Vec<&RawValue> = serde_json::from_slice(listing).map_err(unreadable)?;
         return Ok(objects.iter().try_for_each(|object| writeln!(out, "{object}"))?);
     }
-    let table: Vec<_> =
-        [headings.map(str::to_owned)].into_iter().chain(rows(listing)?.iter().map(cells)).collect();
-    if table.len() == 1 {
-        return Ok(writeln!(out, "{empty}")?);
+    match Vec::from_iter(rows(listing)?.iter().map(cells)) {
+        rows if rows.is_empty() => Ok(writeln!(out, "{empty}")?),
+        rows => Ok(table(headings, rows, out)?),
     }
+}
+
+pub(super) fn table<const N: usize>(
+    headings: [&str; N],
+    rows: Vec<[String; N]>,
+    out: &mut dyn Write,
+) -> std::io::Result<()> {
+    let table: Vec<_> = [headings.map(str::to_owned)].into_iter().chain(rows).collect();
     let width = |column| {
         table.iter().filter_map(|row| row.get(column)).map(|it: &String| it.chars().count()).max()
     };

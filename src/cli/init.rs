@@ -4,17 +4,16 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use clap::ValueEnum;
+
 use super::Failure;
 use crate::keys::new_token;
 use crate::segment::write_durably;
 use crate::source::Problem;
 
 const CONFIG: &str = include_str!("../../config.example.toml");
-const POLICIES: [(&str, &str); 3] = [
-    ("policies/memory.cedar", include_str!("../../policies/memory.cedar")),
-    ("policies/payments.cedar", include_str!("../../policies/payments.cedar")),
-    ("policies/personal-data.cedar", include_str!("../../policies/personal-data.cedar")),
-];
+/// Each starts the part of the config that one pack needs.
+const SECTION: &str = "\n## For policies/";
 const TOKEN: &str = "billing.token";
 
 #[derive(clap::Args)]
@@ -24,39 +23,107 @@ pub(super) struct Arguments {
     /// Put Aegis in front of the `mcpServers` in a desktop client's JSON file, which is left alone
     #[arg(long, value_name = "FILE")]
     from: Option<PathBuf>,
+    /// Only these starter packs, each with its policies, its tests and its part of the config
+    #[arg(long, value_enum, value_delimiter = ',', ignore_case = true, conflicts_with = "from")]
+    packs: Vec<Pack>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum Pack {
+    /// Caps and approvals for refunds
+    Payments,
+    /// Mail to customers whose addresses the agent never sees
+    Email,
+    /// An MCP file server, kept to one folder
+    Files,
+    /// No personal data in memory
+    Memory,
+    /// Approvals and a quarantine after untrusted input
+    Untrusted,
+}
+
+impl Pack {
+    /// Its name, its policies and its tests.
+    fn files(self) -> (&'static str, &'static str, &'static str) {
+        macro_rules! pack {
+            ($name:literal) => {
+                (
+                    $name,
+                    include_str!(concat!("../../policies/", $name, ".cedar")),
+                    include_str!(concat!("../../policies/", $name, ".test.toml")),
+                )
+            };
+        }
+        match self {
+            Self::Payments => pack!("payments"),
+            Self::Email => pack!("email"),
+            Self::Files => pack!("files"),
+            Self::Memory => pack!("memory"),
+            Self::Untrusted => pack!("untrusted"),
+        }
+    }
 }
 
 pub(super) fn run(
-    Arguments { folder, from }: &Arguments,
+    Arguments { folder, from, packs }: &Arguments,
     out: &mut dyn Write,
 ) -> Result<(), Failure> {
     if let Some(file) = from {
         return super::import::run(file, folder.as_deref(), out);
     }
     let folder = folder.as_deref().unwrap_or(Path::new("."));
-    write(folder)?;
+    let (chosen, others): (Vec<_>, Vec<_>) =
+        Pack::value_variants().iter().partition(|it| packs.is_empty() || packs.contains(it));
+    write(folder, &chosen)?;
+    let names = |packs: &[Pack]| packs.iter().map(|it| it.files().0).collect::<Vec<_>>().join(", ");
+    let offer = if others.is_empty() {
+        "--packs picks fewer".into()
+    } else {
+        format!("there are also {}", names(&others))
+    };
+    writeln!(
+        out,
+        "Wrote aegis.toml, {TOKEN} and policies/, with the packs {} ({offer}).",
+        names(&chosen)
+    )?;
     let enter =
         if folder == Path::new(".") { String::new() } else { format!("cd {}\n  ", quoted(folder)) };
     writeln!(
         out,
-        "Wrote aegis.toml, policies/ and {TOKEN}. Start the gateway:\n\n  {enter}aegis serve\n\n\
-         Then, from that folder in another terminal:\n\n  \
-         curl -X PUT http://127.0.0.1:7070/v1/memory/profile/note \\\n    \
-         -H \"Authorization: Bearer $(cat {TOKEN})\" -d '{{\"value\": \"write to ana@example.com\"}}'\n  \
-         aegis trace list"
+        "Test the policies, and start the gateway:\n\n  {enter}aegis policy test\n  aegis serve\n"
     )?;
+    writeln!(
+        out,
+        "The console is then at http://127.0.0.1:7071/console/, and data/admin.token signs you in."
+    )?;
+    if chosen.contains(&Pack::Memory) {
+        writeln!(
+            out,
+            "From that folder, in another terminal:\n\n  \
+             curl -X PUT http://127.0.0.1:7070/v1/memory/profile/note \\\n    \
+             -H \"Authorization: Bearer $(cat {TOKEN})\" -d '{{\"value\": \"write to ana@example.com\"}}'\n  \
+             aegis trace list"
+        )?;
+    }
     Ok(())
 }
 
 /// Writes the starter files, and gives the agent's token.
-pub(super) fn write(folder: &Path) -> Result<String, Problem> {
-    let token = new_token().map_err(|error| Problem::error(error.to_string()))?;
-    let starter = POLICIES
-        .into_iter()
-        .chain([("aegis.toml", CONFIG)])
-        .map(|(name, text)| (name.to_owned(), text.to_owned()));
-    write_new(folder, &starter.collect::<Vec<_>>(), &[(TOKEN.into(), format!("{token}\n"))])
-        .map(|()| token)
+pub(super) fn write(folder: &Path, packs: &[Pack]) -> Result<String, Problem> {
+    let (token, mut sections) =
+        (new_token().map_err(|error| Problem::error(error.to_string()))?, CONFIG.split(SECTION));
+    let (mut config, mut files) = (sections.next().unwrap_or_default().to_owned(), Vec::new());
+    for (name, policies, tests) in packs.iter().map(|pack| pack.files()) {
+        config.extend(
+            sections.clone().filter(|it| it.starts_with(name)).flat_map(|it| [SECTION, it]),
+        );
+        files.extend([
+            (format!("policies/{name}.cedar"), policies.into()),
+            (format!("policies/{name}.test.toml"), tests.into()),
+        ]);
+    }
+    files.push(("aegis.toml".into(), config));
+    write_new(folder, &files, &[(TOKEN.into(), format!("{token}\n"))]).map(|()| token)
 }
 
 /// A file's path below the folder, and its text.

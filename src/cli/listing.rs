@@ -9,7 +9,8 @@ use serde_json::Value;
 use super::Failure;
 use super::admin::{Reach, printable};
 use crate::call::Decision;
-use crate::clock::{Time, parse_duration};
+use crate::clock::Time;
+pub(super) use crate::clock::moment;
 use crate::trace::{Fault, Stored, Summary};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
@@ -48,11 +49,6 @@ fn decisions() -> impl TypedValueParser<Value = Decision> {
             .find(|decision| decision.name().eq_ignore_ascii_case(&name))
             .ok_or("unknown decision")
     })
-}
-
-pub(super) fn moment(text: &str) -> Result<Time, &'static str> {
-    (text.trim().parse().ok().or_else(|| Some(Time::now().before(parse_duration(text).ok()?))))
-        .ok_or("expected a date such as 2026-01-31, a time such as 2026-01-31T09:00:00Z, or an age such as 15m")
 }
 
 pub(super) fn run(

@@ -4,7 +4,9 @@ mod admin;
 mod approvals;
 mod control;
 mod demo;
+mod doctor;
 mod erase;
+mod examples;
 mod import;
 mod incident;
 mod init;
@@ -13,6 +15,7 @@ mod mcp;
 mod memory;
 mod plan;
 mod policy;
+mod progress;
 mod pull;
 mod replay;
 mod scan;
@@ -26,7 +29,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::Config;
 use crate::source::Problem;
@@ -34,11 +37,7 @@ use crate::trace::Fault;
 
 /// A sidecar policy gateway for the tool calls and memory of AI agents
 #[derive(Parser)]
-#[command(
-    name = "aegis",
-    version,
-    after_help = "Exit codes: 0 success, 1 a failed check, 2 a wrong call."
-)]
+#[command(name = "aegis", version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -56,7 +55,7 @@ enum Command {
     Mcp(mcp::Arguments),
     /// Find personal data and secrets in a file
     Scan(scan::Arguments),
-    /// Check policies, and pin the tools that they are about
+    /// Check, test, explain and try out policies
     #[command(subcommand)]
     Policy(policy::Command),
     /// Read, verify and export the signed record
@@ -100,6 +99,10 @@ enum Command {
     /// Rotate the node's keys
     #[command(subcommand)]
     Keys(storage::Keys),
+    /// Check the config, keys, disk, upstreams and collector, and say how to fix what is wrong
+    Doctor(doctor::Arguments),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -149,7 +152,8 @@ impl From<io::Error> for Failure {
 /// Runs the command in the process's arguments.
 pub fn run() -> ExitCode {
     let out = &mut io::BufWriter::new(io::stdout());
-    let result = dispatch(Cli::parse().command, out);
+    let given = Cli::from_arg_matches(&examples::add(Cli::command(), "").get_matches());
+    let result = dispatch(given.unwrap_or_else(|error| error.exit()).command, out);
     let flushed = out.flush().map_err(Failure::from);
     let (problems, code) = match result.and(flushed) {
         Ok(()) => return ExitCode::SUCCESS,
@@ -191,6 +195,12 @@ fn dispatch(command: Command, out: &mut dyn Write) -> Result<(), Failure> {
         Command::Restore(arguments) => storage::restore(&arguments, out),
         Command::Compact(arguments) => storage::compact(&arguments, out),
         Command::Keys(command) => storage::keys(&command, out),
+        Command::Doctor(arguments) => doctor::run(&arguments, out),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "aegis", &mut script);
+            Ok(out.write_all(&script)?)
+        }
     }
 }
 

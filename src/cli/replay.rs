@@ -6,28 +6,17 @@ use std::path::Path;
 use serde_json::json;
 
 use super::admin::{self, Row};
-use super::incident::{Applying, Output};
-use super::listing::moment;
+use super::incident::{Applying, Output, with};
+use super::policy::Past;
 use super::{Failure, plan};
-use crate::clock::Time;
 use crate::policy::Written;
 
 const DECISIONS: [&str; 5] = ["since", "until", "agent", "action", "policy"];
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// Only the calls from this time: 2026-01-31T09:00:00Z, or an age such as 7d
-    #[arg(long, value_name = "TIME", value_parser = moment)]
-    since: Option<Time>,
-    /// Only those before this time
-    #[arg(long, value_name = "TIME", value_parser = moment)]
-    until: Option<Time>,
-    /// Only this agent's
-    #[arg(long, value_name = "NAME")]
-    agent: Option<String>,
-    /// Only those of this action
-    #[arg(long, value_name = "NAME")]
-    action: Option<String>,
+    #[command(flatten)]
+    past: Past,
     /// Decide by a kept policy version, by `current`, or by a folder of policies; left out, by the version of each call's time
     #[arg(long, value_name = "VERSION|DIR")]
     policy: Option<String>,
@@ -44,8 +33,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<(), Failure> {
-    let Arguments { since, until, agent, action, policy, writes_since, without, applying, output } =
-        arguments;
+    let Arguments { past, policy, writes_since, without, applying, output } = arguments;
     if let Some(snapshot) = writes_since {
         let body = json!({ "snapshot": snapshot, "without": without, "apply": applying.apply, "comment": applying.comment });
         return plan::show(
@@ -64,8 +52,8 @@ pub(super) fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<(), Fail
         }
         version => version.as_ref().map(|version| json!({ "version": version })),
     };
-    let body = json!({ "since": since, "until": until, "agent": agent, "action": action, "policy": policy });
-    output.show(&output.reach.connect()?.post("/v1/incident/replay", &body)?, out, |replayed, out| {
+    let body = with(past, "policy", policy);
+    output.show(&output.reach.connect()?.job("/v1/policy/backtest", &body)?, out, |replayed, out| {
         let cells = |row: &Row| [row.text("seq"), row.time("time"), row.text("agent_id"), row.text("action"), row.text("was"), row.text("now"), row.text("reason")];
         let headings = ["RECORD", "TIME", "AGENT", "ACTION", "WAS", "NOW", "REASON"];
         admin::print(replayed.raw("differences").as_bytes(), false, (headings, "No decision that could be made again differs."), cells, out)?;

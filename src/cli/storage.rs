@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::admin::{self, Reach, Row};
 use super::incident::Output;
+use super::progress::Progress;
 use super::{ConfigFile, Failure, count, usage};
 use crate::keys::Purpose;
 use crate::segment::sync_parent;
@@ -74,7 +75,8 @@ pub(super) fn backup(
         |error: io::Error| Problem::error(format!("cannot write {}: {error}", file.display()));
     let folder = file.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let mut draft = tempfile::NamedTempFile::new_in(folder).map_err(failed)?;
-    reach.connect()?.stream(
+    let (admin, _progress) = (reach.connect()?, Progress::start("backing up"));
+    admin.stream(
         Method::POST,
         "/v1/backup",
         &json!({ "without_keys": without_keys }),
@@ -106,6 +108,7 @@ pub(super) fn restore(
     out: &mut dyn Write,
 ) -> Result<(), Failure> {
     let (config, keys, ledger) = (&config.load()?, keys.as_deref(), ledger.as_deref());
+    let _progress = Progress::start("restoring");
     let done = Server::runtime()?.block_on(
         Restoring { config, backup: file, keys, ledger, without_ledger: *without_ledger }.run(),
     )?;

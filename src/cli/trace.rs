@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use super::admin::Reach;
+use super::progress::Progress;
 use super::{ConfigFile, Failure, count, listing, usage};
 use crate::call::percent_encode;
 use crate::incident::verify_report;
@@ -125,6 +126,7 @@ pub(super) fn run(command: &Command, out: &mut dyn Write) -> Result<(), Failure>
                     folder.display()
                 )));
             }
+            let _progress = Progress::start("exporting");
             let records = count(trace::export(&stored, &verifier, folder)?, "record", "records");
             writeln!(out, "exported {records} to {}\nverifier key: {verifier}", folder.display())?;
         }
@@ -135,6 +137,7 @@ pub(super) fn run(command: &Command, out: &mut dyn Write) -> Result<(), Failure>
 impl Verify {
     /// Gives what was shown to hold.
     fn run(&self) -> Result<String, Failure> {
+        let _progress = Progress::start("verifying");
         let verifier = match &self.key {
             Some(key) if Path::new(key).is_file() => {
                 read(Path::new(key))?.parse().map_err(usage)?

@@ -265,7 +265,7 @@ fn nonempty_pattern(text: &str) -> Result<Regex, String> {
 
 impl KindFile {
     fn read_words(&self, origin: &Origin<'_>) -> Result<Vec<String>, Problem> {
-        let file = self.words_file.as_ref().map(|file| Source::read_exactly(&origin.path(file)));
+        let file = self.words_file.as_ref().map(|file| origin.file(file, Source::read_exactly));
         let file = file.transpose()?;
         let lines = file.iter().flat_map(|file| file.text().lines());
         let spaced = |phrase: &str| phrase.split_whitespace().collect::<Vec<_>>().join(" ");

@@ -39,7 +39,7 @@ pub enum Tier {
     Outside,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Owner {
     #[default]
@@ -361,7 +361,9 @@ impl Config {
             else {
                 continue;
             };
-            let http = self.upstreams.iter().filter(|(_, upstream)| upstream.is_http_tool());
+            let http = self.upstreams.iter().filter(|(_, it)| {
+                it.is_http_tool() && !matches!(it.endpoint, super::Endpoint::Local)
+            });
             let known: Vec<_> = http.map(|(name, _)| &**name).collect();
             if !known.contains(&&**upstream) {
                 let message = format!("`embeddings` names `{upstream}`, which is no HTTP upstream");
@@ -389,9 +391,9 @@ fn schema(given: Spanned<SchemaFile>, origin: &Origin<'_>) -> Result<Arc<Validat
     let span = given.span();
     let schema = match given.into_inner() {
         SchemaFile::Path(path) if path.trim().ends_with(".json") => {
-            Source::read(&origin.path(&path))?.json()?
+            origin.file(&path, Source::read)?.json()?
         }
-        SchemaFile::Path(path) => Source::read(&origin.path(&path))?.json_or_yaml()?,
+        SchemaFile::Path(path) => origin.file(&path, Source::read)?.json_or_yaml()?,
         SchemaFile::Table(table) => table.into(),
     };
     Validator::new(schema)

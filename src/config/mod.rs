@@ -3,6 +3,7 @@
 //! Secrets are not read here, so that offline commands work where the secrets are absent.
 
 mod approvals;
+mod bundle;
 mod check;
 mod command;
 mod dlp;
@@ -38,6 +39,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 pub use approvals::{Approvals, Slack, SlackApp, Webhook};
+pub use bundle::Bundle;
 pub use check::{Check, Literal, PLACES, Quantifier, Test, normal_path};
 pub use command::Command;
 pub use dlp::{Dlp, FieldRule, Handles, Replacement, Scope};
@@ -66,6 +68,7 @@ pub use whereabouts::Whereabouts;
 
 use crate::call::{Mode, Name};
 use crate::source::{Problem, Source};
+use bundle::Files;
 use validator::Validator;
 use value::{Address, Identifier};
 
@@ -79,6 +82,8 @@ pub struct Config {
     pub policies: PathBuf,
     /// The config names the folder, so its absence is a mistake.
     pub policies_named: bool,
+    /// A second set, which is judged beside the first and only recorded.
+    pub candidate_policies: Option<PathBuf>,
     pub mode: Mode,
     pub default_agent: Option<Name>,
     pub agents: BTreeMap<Name, Agent>,
@@ -118,8 +123,25 @@ impl Config {
 
     /// Relative paths start at `folder`.
     pub fn parse(source: &Source, folder: &Path) -> Result<Self, Problem> {
-        let file: File = toml::from_str(source.text()).map_err(|error| explain(source, &error))?;
-        let origin = Origin { source, folder };
+        Self::parse_with(Origin { source, folder, files: &Files::Disk })
+    }
+
+    fn parse_with(origin: Origin<'_>) -> Result<Self, Problem> {
+        let Origin { source, folder, .. } = origin;
+        let file: File = source.toml(&[
+            "listen",
+            "admin_listen",
+            "data_dir",
+            "policies",
+            "candidate_policies",
+            "on_trace_failure",
+            "default_agent",
+        ])?;
+        let forwards = file.on_trace_failure.filter(|it| *it.get_ref() == OnTraceFailure::Forward);
+        if let Some(given) = forwards.as_ref().filter(|_| file.mode != Mode::Shadow) {
+            let hint = "an enforced call never leaves without its record; remove this line";
+            return Err(source.error(given.span(), r#"this needs `mode = "shadow"`"#).help(hint));
+        }
         if let Some(file) = file.admin_tls.as_ref().and_then(|tls| tls.client_ca_file.as_ref()) {
             return Err(source.error(file.span(), "client certificates are for agents, in [tls]"));
         }
@@ -145,6 +167,7 @@ impl Config {
             data_dir: origin.path(file.data_dir.as_deref().unwrap_or("data")),
             policies: origin.path(file.policies.as_deref().unwrap_or("policies")),
             policies_named: file.policies.is_some(),
+            candidate_policies: file.candidate_policies.map(|folder| origin.path(&folder)),
             mode: file.mode,
             default_agent: (file.default_agent.map(|name| origin.known(&name, &agents, "agents")))
                 .transpose()?,
@@ -167,7 +190,7 @@ impl Config {
             http: file.http.map_or(Ok(Http::default()), |http| Http::checked(http, source))?,
             tls: file.tls.map(|tls| tls.resolve(&origin)),
             admin_tls: file.admin_tls.map(|tls| tls.resolve(&origin)),
-            trace: file.trace,
+            trace: Trace { may_be_waived: forwards.is_some(), ..file.trace },
             journal: file.journal,
             incidents: file.incidents.compile(&origin)?,
             snapshots: Vec::new(),
@@ -255,8 +278,10 @@ struct File {
     admin_listen: Option<Address>,
     data_dir: Option<String>,
     policies: Option<String>,
+    candidate_policies: Option<String>,
     #[serde(default)]
     mode: Mode,
+    on_trace_failure: Option<Spanned<OnTraceFailure>>,
     default_agent: Option<Spanned<Identifier>>,
     #[serde(default)]
     agents: Table<identity::AgentFile>,
@@ -303,10 +328,18 @@ struct File {
     mcp: Mcp,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum OnTraceFailure {
+    Refuse,
+    Forward,
+}
+
 /// Where the config came from, for its errors and its relative paths.
 struct Origin<'a> {
     source: &'a Source,
     folder: &'a Path,
+    files: &'a Files<'a>,
 }
 
 impl Origin<'_> {
@@ -380,39 +413,6 @@ impl Origin<'_> {
             compiled.insert(name.get_ref().0.clone(), compile(&name, file)?);
         }
         Ok(compiled)
-    }
-}
-
-/// Rewords serde's "unknown field `a`, expected one of `b`, `c`" to name the nearest valid one.
-fn explain(source: &Source, error: &toml::de::Error) -> Problem {
-    let (message, span) = (error.message().trim(), error.span().unwrap_or_default());
-    let mut quoted = message.split('`').skip(1).step_by(2);
-    match quoted.next() {
-        Some(given @ ("listen" | "admin_listen" | "data_dir" | "policies" | "default_agent"))
-            if message.starts_with("unknown field") =>
-        {
-            source
-                .error(span, format!("`{given}` is not a key of this section"))
-                .help("move it above the first [section]")
-        }
-        Some(given) if message.starts_with("unknown field") => {
-            source.error(span, format!("unknown key `{given}`")).suggest(given, quoted)
-        }
-        Some(given) if message.starts_with("unknown variant") => {
-            source.error(span, message.replacen("variant", "value", 1)).suggest(given, quoted)
-        }
-        _ => {
-            let (given, expected) = message.rsplit_once(", expected ").unwrap_or((message, ""));
-            let expected = match expected {
-                "" => "",
-                name if name.starts_with("struct ") => ", expected a table",
-                "u64" | "usize" => ", expected a whole number that is not negative",
-                "a nonzero u16" => ", expected a whole number from 1 to 65,535",
-                "a nonzero u8" => ", expected a whole number from 1 to 255",
-                _ => return source.error(span, message),
-            };
-            source.error(span, given.replacen("missing field", "missing key", 1) + expected)
-        }
     }
 }
 

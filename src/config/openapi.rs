@@ -1,7 +1,6 @@
 //! An upstream's tools from an OpenAPI 3.0 or 3.1 file.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
 
 use serde_json::Value;
 
@@ -15,12 +14,12 @@ const METHODS: [&str; 7] = ["get", "put", "post", "delete", "options", "head", "
 
 /// Each operation is a tool. One that cannot be is left out, with a warning.
 pub(super) fn load(
-    path: &Path,
+    file: &Source,
     upstream: &str,
     warnings: &mut Vec<Problem>,
 ) -> Result<BTreeMap<Name, ToolConfig>, Problem> {
-    let document = Source::read_exactly(path)?.json_or_yaml()?;
-    let complain = |cause: &str| Problem::error(format!("{}: {cause}", path.display()));
+    let document = file.json_or_yaml()?;
+    let complain = |cause: &str| Problem::error(format!("{}: {cause}", file.name()));
     let version = document.get("openapi").map(|version| version.to_string()).unwrap_or_default();
     if !version.trim_matches('"').trim().starts_with("3.") {
         return Err(complain("this is not OpenAPI 3.0 or 3.1: it has no `openapi: 3.x`"));

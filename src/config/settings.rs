@@ -126,6 +126,9 @@ pub struct Trace {
     pub retention: Option<Duration>,
     #[serde(deserialize_with = "capacity")]
     pub max_bytes: Option<u64>,
+    /// The config has `on_trace_failure = "forward"`.
+    #[serde(skip)]
+    pub may_be_waived: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
@@ -149,6 +152,7 @@ impl Default for Trace {
             segment_size: 32 << 20,
             retention: None,
             max_bytes: None,
+            may_be_waived: false,
         }
     }
 }

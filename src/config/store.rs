@@ -35,6 +35,7 @@ pub enum StoreKind {
 pub(super) enum Kind {
     Http,
     Mcp,
+    Local,
     Chroma,
     Langgraph,
     Qdrant,
@@ -46,7 +47,7 @@ pub(super) type Collections = BTreeMap<Spanned<String>, NamespaceFile>;
 impl Kind {
     pub fn split(self) -> (Protocol, Option<StoreKind>) {
         match self {
-            Self::Http => (Protocol::Http, None),
+            Self::Http | Self::Local => (Protocol::Http, None),
             Self::Mcp => (Protocol::Mcp, None),
             Self::Chroma => (Protocol::Http, Some(StoreKind::Chroma)),
             Self::Langgraph => (Protocol::Http, Some(StoreKind::LangGraph)),

@@ -11,7 +11,8 @@ use super::once::SamenessFile;
 use super::value::{Identifier, List, Pointer};
 use super::view::FactFile;
 use super::{Constraints, Fact, Namespace, Pin, Price, Protocol, Route, Sameness};
-use crate::call::{Field, Label, Name, Shape};
+use crate::call::{Code, Field, Item, Label, Name, Refusal, Shape, is_name};
+use crate::json::Type;
 use crate::source::{Problem, Source};
 
 /// The MCP methods besides `tools/call` that carry data. Each is an action, as a tool is.
@@ -93,6 +94,16 @@ impl ToolConfig {
         Self { input: Shape::Record(fields), ..Self::new(upstream, method, Route::default()) }
     }
 
+    /// Refuses arguments that the tool might read otherwise than the rules do.
+    pub fn refuse_ambiguity(&self, item: &Item) -> Result<(), Refusal> {
+        let mut types = item.arguments().map(|arguments| arguments.root.ty());
+        if self.fields_in_body && types.any(|ty| !matches!(ty, Type::Object | Type::Null)) {
+            let reason = "this tool takes one JSON object; a batch or a bare value is not judged";
+            return Err(Refusal::new(Code::Ambiguous, reason));
+        }
+        self.input.refuse_ambiguity(item)
+    }
+
     /// Puts what the config declares over what a schema gave.
     pub(super) fn overlay(&mut self, declared: Self) {
         let kept =
@@ -140,6 +151,19 @@ pub(super) struct ToolFile {
 }
 
 impl ToolFile {
+    /// For a tool that runs in the agent's process.
+    pub fn route_by_name(
+        &mut self,
+        name: &Spanned<String>,
+        source: &Source,
+    ) -> Result<(), Problem> {
+        let is_fit = self.route.is_none() && !self.opaque && is_name(name.get_ref());
+        let route = Route::try_from(format!("POST /{}", name.get_ref())).ok().filter(|_| is_fit);
+        let message = "a local tool is named in letters, digits and `_-.`, has no `route`, and cannot be `opaque`";
+        self.route = Some(route.ok_or_else(|| source.error(name.span(), message))?);
+        Ok(())
+    }
+
     /// `operation` is the tool of the same name in the upstream's OpenAPI file.
     pub fn compile(
         self,

@@ -64,6 +64,8 @@ pub enum Callee {
 pub enum Endpoint {
     Remote(Remote),
     Command(Command),
+    /// Its tools run in the agent's own process.
+    Local,
 }
 
 #[derive(Clone, Debug)]
@@ -153,7 +155,16 @@ impl UpstreamFile {
             Store::compile(kind, undo, std::mem::take(&mut self.collections), origin)
         });
         let store = store.transpose()?;
+        let is_local = matches!(self.kind, Some(Kind::Local));
+        let is_idle =
+            self.openapi.is_some() || self.agent.is_some() || self.stream_timeout.is_some();
         let endpoint = match (self.url.take(), self.command.take()) {
+            (None, None) if is_local && !is_idle => Endpoint::Local,
+            _ if is_local => {
+                let message =
+                    "a `local` upstream takes only `tools`, `labels`, `mode` and `timeout`";
+                return Err(source.error(name.span(), message));
+            }
             (Some(url), None) => Endpoint::Remote(self.remote(url, protocol, origin)?),
             (None, Some(words)) => Endpoint::Command(self.command(words, origin)?),
             _ => {
@@ -170,14 +181,19 @@ impl UpstreamFile {
             (None, remote) => remote.map(|agent| Callee::Remote(agent.into_inner().0)),
         };
         // An MCP tool may wait for a person, or work for minutes before it says anything.
-        let usual_timeout = Duration::from_secs(if protocol == Protocol::Mcp { 300 } else { 60 });
+        let usual_timeout =
+            Duration::from_secs(if protocol == Protocol::Mcp || is_local { 300 } else { 60 });
         let timeout = self.timeout.map_or(usual_timeout, |period| period.0);
-        let load =
-            |file: Spanned<String>| openapi::load(&origin.path(file.get_ref()), upstream, warnings);
+        let load = |file: Spanned<String>| {
+            openapi::load(&origin.file(file.get_ref(), Source::read_exactly)?, upstream, warnings)
+        };
         let mut tools = self.openapi.map(load).transpose()?.unwrap_or_default();
         let mut patterns: HashMap<_, Name> =
             tools.iter().map(|(name, tool)| (tool.route.pattern(), name.clone())).collect();
-        for (name, file) in self.tools {
+        for (name, mut file) in self.tools {
+            if is_local {
+                file.route_by_name(&name, source)?;
+            }
             let tool = file.compile(
                 upstream,
                 (protocol, timeout),

@@ -29,6 +29,12 @@ pub struct CapturedItem {
     pub dlp: Vec<String>,
     /// The top-level fields that are not as the rules saw them. An empty name is all of it.
     pub altered: BTreeSet<String>,
+    /// On an open upstream, the tool's name or its method and path, where the record lacks those.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tool: Option<String>,
+    /// That is not as the rules saw it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tool_is_altered: bool,
     unscanned: bool,
     parts: Vec<Piece>,
 }
@@ -56,7 +62,8 @@ impl Captured {
             Piece::Json(text) | Piece::Fields(text) => Some(text),
             Piece::Other => None,
         });
-        parts.chain(&self.recipients).chain(&self.user).map(String::as_str)
+        let tools = self.items.iter().flatten().flat_map(|item| &item.tool);
+        parts.chain(tools).chain(&self.recipients).chain(&self.user).map(String::as_str)
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -72,6 +79,7 @@ impl CapturedItem {
         (sent, clean): (&Item, &Item),
         dlp: &BTreeSet<Kind>,
         opened: impl Iterator<Item = &'a String> + Clone,
+        redact: impl FnOnce(&str) -> String,
     ) -> Self {
         let mut altered = BTreeSet::new();
         for (before, after) in
@@ -95,7 +103,19 @@ impl CapturedItem {
             Some(it) => Some(Piece::Json(it.root.raw().into())),
             None => (part.place == Place::Body && !part.raw().is_empty()).then_some(Piece::Other),
         };
+        let (judged, path) =
+            (&*subject.tool.judged, clean.parts.iter().find(|it| it.place == Place::Path));
+        let tool =
+            (*judged != *subject.tool.recorded).then(|| match judged.split_once(' ').zip(path) {
+                Some(((method, _), path)) if !path.raw().is_empty() => {
+                    format!("{method} {}", String::from_utf8_lossy(path.raw()))
+                }
+                _ => redact(judged),
+            });
+        let has_opened = || opened.clone().any(|it| judged.to_ascii_lowercase().contains(it));
         Self {
+            tool_is_altered: tool.as_ref().is_some_and(|tool| tool != judged || has_opened()),
+            tool,
             action: subject.action.name().into(),
             resource: subject.resource.uid(),
             dlp: dlp.iter().map(|kind| kind.0.into()).collect(),
@@ -103,6 +123,11 @@ impl CapturedItem {
             unscanned: sent.unscanned,
             parts: clean.parts.iter().filter_map(piece).collect(),
         }
+    }
+
+    /// Whether it has a body that is neither JSON nor a form.
+    pub fn has_other_body(&self) -> bool {
+        self.parts.iter().any(|part| matches!(part, Piece::Other))
     }
 
     pub fn item(&self) -> Option<Item> {

@@ -64,7 +64,7 @@ impl Evidence {
     }
 
     pub fn keep(self: &Arc<Self>, Traces { clues, captured }: Traces, receipt: &Receipt) {
-        if clues.is_empty() && captured.is_none() {
+        if (clues.is_empty() && captured.is_none()) || receipt.is_waiver() {
             return;
         }
         let mut waiting = lock(&self.waiting);

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use super::inspect::Inspection;
 use super::judge::{Judge, Judged};
 use super::{Arrival, Gateway, record, unblocking};
-use crate::call::{Call, Code, Item, Mode, Part, Refusal, Subject, Verdict};
+use crate::call::{Call, Code, Item, Mode, Part, Refusal, Subject};
 use crate::clock::Time;
 use crate::dlp::Swap;
 use crate::evidence::Traces;
-use crate::handles::Values;
 use crate::policy::{PolicySet, could_allow};
 use crate::trace::DecisionRecord;
 
@@ -54,23 +53,10 @@ impl Gateway {
         let judged = unblocking(&call.items, || judge.judge(call, &inspection));
         let mut record = record::describe(call, &judged, &policies, &self.keys, arrival.link, now);
         (record.parent_call, record.facts_read) = (arrival.parent, facts_read);
+        record.candidate = self.second_opinion(call, (&inspection, &judged.verdict), now);
         let traces =
             unblocking(&call.items, || self.traces(call, &judge, &mut inspection, &judged));
         Case { policies, inspection, judged, record, traces }
-    }
-
-    /// Judges a call that is not being made. It looks nothing up, so no handle is opened.
-    /// Gives the verdict, the items if they change, and the values of the handles in those.
-    pub fn rehearse(
-        &self,
-        call: &Call,
-        policies: &PolicySet,
-        now: Time,
-    ) -> (Verdict, Option<Vec<Item>>, Values) {
-        let judge = self.judge_of(&call.subject, policies, now);
-        let Judged { verdict, changed, issued, .. } =
-            judge.judge(call, &judge.inspect(call, false));
-        (verdict, changed, issued)
     }
 
     /// What stops a call whatever the rules say, and in shadow mode too.

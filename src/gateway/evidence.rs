@@ -68,6 +68,7 @@ impl Gateway {
                     (item, &clean),
                     dlp,
                     inspection.values.keys(),
+                    |name| self.redact(name),
                 ))
             });
             let items = Captured::fits(&call.items).then(|| each.collect()).flatten();

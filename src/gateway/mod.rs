@@ -13,11 +13,12 @@ mod judge;
 mod prepare;
 mod record;
 mod refusals;
+mod rehearsal;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 
@@ -26,6 +27,7 @@ pub use exchange::Exchange;
 pub use hold::Held;
 pub use prepare::Preparation;
 pub use refusals::Refusals;
+pub use rehearsal::{Rehearsal, Rehearsed};
 
 use crate::approval::Approvals;
 use crate::call::{ApprovalId, Call, Decision, Item, Refusal, Resource};
@@ -48,6 +50,8 @@ use admit::Halt;
 pub struct Gateway {
     pub config: Arc<Config>,
     pub policies: ArcSwap<PolicySet>,
+    /// What these make of a call is only recorded.
+    pub candidate: ArcSwapOption<PolicySet>,
     pub scanner: Scanner,
     pub vault: Vault,
     pub memory: Memory,
@@ -176,7 +180,7 @@ impl Gateway {
         drop(call.items);
 
         // Record.
-        let receipt = match self.trace.commit(&case.record).await {
+        let receipt = match self.commit(&case.record, case.record.enforced).await {
             Ok(receipt) => Arc::new(receipt),
             Err(failure) => return Handled::refused(Decision::Deny, None, failure),
         };
@@ -184,7 +188,7 @@ impl Gateway {
         self.evidence.keep(case.traces, &receipt);
 
         // Forward, and inspect and decide the reply. The exchange records the outcome.
-        let (enforced, record) = (case.record.enforced, Some(receipt.id().to_owned()));
+        let (enforced, record) = (case.record.enforced, receipt.record().map(str::to_owned));
         let (subject, request) = (call.subject, case.record);
         let mut exchange = Exchange::open(
             self.clone(),
@@ -225,6 +229,13 @@ impl Gateway {
             approval: None,
             from_elsewhere: false,
             parent: None,
+        }
+    }
+
+    async fn commit(&self, record: &DecisionRecord, enforced: bool) -> Result<Receipt, Refusal> {
+        match enforced {
+            true => self.trace.commit(record).await,
+            false => self.trace.commit_in_shadow(record).await,
         }
     }
 

@@ -90,6 +90,7 @@ pub(super) fn describe_openings(
             // Handles open in shadow mode too, and only as the rules say.
             enforced: true,
             call: Some(call),
+            candidate: None,
             reveal: Some(Reveal { kind, path: path.clone(), handles }),
             handles: HandleCounts::default(),
             cost: None,
@@ -143,6 +144,7 @@ fn blank(
         verdict,
         enforced: true,
         policy_version: policies.version().clone(),
+        candidate: None,
         content_hash: None,
         sanitized_hash: None,
         parent_span: link.and_then(|link| link.parent).map(|span| format!("{span:016x}")),

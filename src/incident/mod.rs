@@ -9,7 +9,7 @@ mod find;
 mod job;
 mod origin;
 mod recipients;
-mod records;
+pub mod records;
 mod redecide;
 mod report;
 mod revert;
@@ -22,11 +22,11 @@ use std::sync::Arc;
 
 pub use erase::Asked as Erasure;
 pub use job::Job;
-pub use redecide::{Candidate, Selection};
+pub use redecide::{Again, Candidate, Recorded, Replayed, Selection};
 pub use report::verify as verify_report;
 pub use scope::{Query, Scope};
 pub use snapshot::Snapshot;
-pub use summary::{Summary, counted};
+pub use summary::{Summary, counted, grouped};
 
 use crate::call::{Name, Refusal};
 use crate::gateway::Gateway;

@@ -20,7 +20,7 @@ static HASH: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(r#""h1:"#));
 /// A record of any kind. See `docs/trace.md`.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Seen {
+pub struct Seen {
     pub seq: u64,
     pub kind: SmolStr,
     pub time: Time,
@@ -66,24 +66,27 @@ pub(super) struct Seen {
 /// What else of a decision deciding it again needs.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Grounds {
+pub struct Grounds {
     pub reason: String,
     pub policy_ids: Vec<Name>,
     pub dlp: Vec<String>,
+    pub sanitized: BTreeSet<SmolStr>,
+    pub approval_groups: BTreeSet<Name>,
     pub unscanned: bool,
+    pub arguments: BTreeMap<SmolStr, SmolStr>,
     pub checks: BTreeMap<Name, Option<bool>>,
     pub spent: BTreeMap<Name, Spent>,
 }
 
 /// A record's line, and those that continue it.
-pub(super) struct Joined<'a> {
+pub struct Joined<'a> {
     pub seq: u64,
     pub kind: &'a [u8],
     pub lines: &'a [&'a [u8]],
 }
 
 /// Visits the records from `first` up to `end`.
-pub(super) fn each(
+pub fn each(
     mut walk: Walk,
     (first, end): (u64, u64),
     mut visit: impl FnMut(&Joined<'_>) -> Result<(), Error>,
@@ -106,7 +109,7 @@ pub(super) fn each(
 }
 
 /// The record that an operator has named.
-pub(super) fn named(stored: &Stored, id: &str) -> Result<Seen, Error> {
+pub fn named(stored: &Stored, id: &str) -> Result<Seen, Error> {
     let (seq, mut found) = (stored.seq_of(id).map_err(Error::Bad)?, None);
     each(walk_to(stored, seq)?, (seq, seq.saturating_add(1)), |record| {
         record.parse().map(|it| found = Some(it))
@@ -116,21 +119,31 @@ pub(super) fn named(stored: &Stored, id: &str) -> Result<Seen, Error> {
     })
 }
 
-pub(super) fn walk_to(stored: &Stored, seq: u64) -> Result<Walk, Error> {
+pub fn walk_to(stored: &Stored, seq: u64) -> Result<Walk, Error> {
     stored.walk_to(seq).map_err(|fault| match seq < stored.first() {
         true => Error::Absent(fault.to_string()),
         false => fault.into(),
     })
 }
 
+/// What the policies decided, by a record's `code`. `None` if something else refused the call.
+pub fn by_policy(code: &str, decision: Decision) -> Option<Decision> {
+    match code {
+        "permitted" | "sanitized" | "forbidden" | "not_permitted" | "policy_error"
+        | "unknown_tool" => Some(decision),
+        "cannot_hold" | "too_many_approvals" => Some(Decision::ApprovalNeeded),
+        _ => code.starts_with("approv").then_some(Decision::ApprovalNeeded),
+    }
+}
+
 /// A line starts with `{"v":1,"seq":N,"kind":"`.
-fn kind_of(line: &[u8]) -> &[u8] {
+pub fn kind_of(line: &[u8]) -> &[u8] {
     let rest = line.iter().position(|byte| *byte == b'k').and_then(|at| line.get(at + 7..));
     rest.and_then(|rest| rest.split(|byte| *byte == b'"').next()).unwrap_or_default()
 }
 
 /// The first half of a keyed hash's digits, which is as good as all of them for a look-up.
-pub(super) fn short(hash: &[u8]) -> u128 {
+pub fn short(hash: &[u8]) -> u128 {
     u128::from_le_bytes(hash.get(3..).and_then(<[u8]>::first_chunk).copied().unwrap_or_default())
 }
 
@@ -194,6 +207,12 @@ impl Seen {
         self.action.contains('.') && self.kind == "decision"
     }
 
+    /// Whether it is an agent's call to a tool or to memory.
+    pub fn is_call(&self) -> bool {
+        self.is_request()
+            && (self.is_tool() || Action::ON_MEMORY.iter().any(|it| it.name() == self.action))
+    }
+
     /// The upstream of the store that it is a call to.
     pub fn store(&self) -> Option<Name> {
         self.resource
@@ -213,8 +232,7 @@ impl Seen {
             user,
             ..Caller::default()
         };
-        let known = Action::ON_MEMORY.into_iter().find(|it| it.name() == action);
-        let action = known.or_else(|| action.contains('.').then(|| Action::Tool(action.into())))?;
+        let action = Action::named(action)?;
         let tool = Tool::named(self.tool.as_deref().unwrap_or_default().into());
         Some(Subject {
             caller: caller.into(),

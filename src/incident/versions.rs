@@ -1,5 +1,7 @@
 //! Every policy version that has been in force. `policy/VERSION` holds its config and its policies.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Error, Scene};
@@ -35,10 +37,14 @@ impl Scene {
 
     /// The inner error says why that version cannot be had. The files that its config names are
     /// read as they are today, so it must come out with the same version.
-    pub(super) async fn policies_of(
+    pub async fn policies_of(
         &self,
         version: &str,
-    ) -> Result<Result<PolicySet, String>, Error> {
+    ) -> Result<Result<Arc<PolicySet>, String>, Error> {
+        let current = self.gateway.policies.load_full();
+        if current.written().is_some() && **current.version() == *version {
+            return Ok(Ok(current));
+        }
         let Some(Kept { config, written }) = self.store.read([PREFIX, version].concat()).await?
         else {
             return Ok(Err("its policy version is not kept".into()));
@@ -50,6 +56,10 @@ impl Scene {
             .await
             .map_err(|it| Error::Failed(it.to_string()))?;
         let changed = "its policy version cannot be made again, since Aegis or a file that the config names has changed";
-        Ok(compiled.ok().filter(|set| **set.version() == *version).ok_or(changed.into()))
+        Ok(compiled
+            .ok()
+            .filter(|set| **set.version() == *version)
+            .map(Arc::new)
+            .ok_or(changed.into()))
     }
 }

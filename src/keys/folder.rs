@@ -151,21 +151,9 @@ impl DataFolder {
             }
         }
         let keys = Arc::new(Keys::load(&layout.keys())?);
-        let listed: Vec<_> = node.iter().flat_map(|node| node.lines().skip(1)).collect();
-        let unmatched =
-            listed.iter().find(|line| !keys.fingerprints.iter().any(|own| own == *line));
-        if unmatched.is_some() || (node.is_some() && listed.is_empty()) {
-            let folder = layout.keys();
-            let message = match unmatched.and_then(|line| line.split_once(' ')) {
-                Some((name, _)) => {
-                    format!("the key {name} of this data is not in {}", folder.display())
-                }
-                None => format!("the keys in {} are not those of this data", folder.display()),
-            };
-            return Err(Problem::error(message).help("restore the keys folder from a backup"));
-        }
+        let listed = node.as_deref().map(|node| match_keys(&layout, node, &keys)).transpose()?;
         // A key is listed before anything is made with it.
-        if node.is_some() && listed.len() < keys.fingerprints.len() {
+        if listed.is_some_and(|listed| listed < keys.fingerprints.len()) {
             list_keys(&layout, &keys).map_err(failed)?;
         }
         Ok(Self { layout, keys, is_new: node.is_none(), is_restored: false, locks: vec![lock] })
@@ -250,4 +238,19 @@ pub fn lock(path: &Path) -> Result<File, Problem> {
 
 fn failure(path: &Path, error: &io::Error) -> Problem {
     Problem::error(format!("cannot use the data folder {}: {error}", path.display()))
+}
+
+/// Refuses keys that are not those which the `node` file lists. Gives how many it lists.
+pub fn match_keys(layout: &Layout, node: &str, keys: &Keys) -> Result<usize, Problem> {
+    let listed: Vec<_> = node.lines().skip(1).collect();
+    let unmatched = listed.iter().find(|line| !keys.fingerprints.iter().any(|own| own == *line));
+    if unmatched.is_none() && !listed.is_empty() {
+        return Ok(listed.len());
+    }
+    let folder = layout.keys();
+    let message = match unmatched.and_then(|line| line.split_once(' ')) {
+        Some((name, _)) => format!("the key {name} of this data is not in {}", folder.display()),
+        None => format!("the keys in {} are not those of this data", folder.display()),
+    };
+    Err(Problem::error(message).help("restore the keys folder from a backup"))
 }

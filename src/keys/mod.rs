@@ -14,7 +14,7 @@ use ring::signature::Ed25519KeyPair;
 use ring::{aead, hkdf, hmac};
 use serde::{Deserialize, Serialize};
 
-pub use folder::{DataFolder, Layout, lock, make_folder};
+pub use folder::{DataFolder, Layout, lock, make_folder, match_keys};
 
 use crate::segment::{sha256, write_durably};
 use crate::source::Problem;
@@ -87,13 +87,27 @@ impl<T> Generations<T> {
 }
 
 impl Keys {
+    /// For judging calls that are not being made. Nothing is stored under them.
+    pub fn throwaway() -> Result<Self, Problem> {
+        Self::of(&|_, _| Ok([0; 32]), &|_, _| false)
+    }
+
     pub fn load(folder: &Path) -> Result<Self, Problem> {
+        Self::of(&|purpose, number| read(folder, purpose, number), &|purpose, number| {
+            purpose.file(folder, number).exists()
+        })
+    }
+
+    fn of(
+        read: &dyn Fn(Purpose, usize) -> Result<[u8; 32], Problem>,
+        exists: &dyn Fn(Purpose, usize) -> bool,
+    ) -> Result<Self, Problem> {
         let (mut firsts, mut fingerprints) = (b"aegis keys".to_vec(), Vec::new());
         let mut load = |purpose: Purpose| {
-            let mut secrets = Generations { first: read(folder, purpose, 1)?, later: Vec::new() };
+            let mut secrets = Generations { first: read(purpose, 1)?, later: Vec::new() };
             firsts.extend(secrets.first);
-            for number in (2..).take_while(|number| purpose.file(folder, *number).exists()) {
-                let secret = read(folder, purpose, number)?;
+            for number in (2..).take_while(|number| exists(purpose, *number)) {
+                let secret = read(purpose, number)?;
                 fingerprints.push(format!(
                     "{} {}",
                     purpose.name(number),

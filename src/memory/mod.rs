@@ -45,6 +45,7 @@ use crate::config::{Config, Namespace, Tier};
 use crate::keys::Keys;
 use crate::state::{Ledger, Store};
 use crate::sync::{Turns, lock};
+use crate::telemetry::Metrics;
 use blobs::Blobs;
 use scratch::Scratch;
 use vectors::Vectors;
@@ -61,6 +62,7 @@ pub struct Memory {
     blobs: Blobs,
     ledger: Arc<Ledger>,
     watch: manifest::Watch,
+    metrics: Arc<Metrics>,
 }
 
 impl Memory {
@@ -70,6 +72,7 @@ impl Memory {
         store: Arc<dyn Store>,
         blobs: PathBuf,
         ledger: Arc<Ledger>,
+        metrics: Arc<Metrics>,
     ) -> Self {
         let (mut scratch, mut vectors) = (HashMap::new(), HashMap::new());
         for (name, namespace) in &config.memory {
@@ -94,6 +97,7 @@ impl Memory {
             blobs,
             ledger,
             watch: Default::default(),
+            metrics,
         }
     }
 

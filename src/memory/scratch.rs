@@ -68,9 +68,12 @@ impl Scratch {
         Some(kept.version.clone())
     }
 
-    pub fn put(&mut self, version: Version, user: Option<&str>) {
+    /// Gives how many items made way for it.
+    pub fn put(&mut self, version: Version, user: Option<&str>) -> u64 {
         let ttl = version.expires_at.map(|time| time.since(version.provenance.written_at));
+        let kept = self.items.len() + usize::from(!self.items.contains_key(&version.hash));
         self.insert(version, ttl, user);
+        kept.saturating_sub(self.items.len()) as u64
     }
 
     /// Puts in an item of a checkpoint, unless its time has run out.

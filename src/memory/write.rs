@@ -235,7 +235,7 @@ impl Memory {
                 _ => Arc::make_mut(&mut version.provenance).record = receipt.id().to_owned(),
             }
             if let Some(scratch) = self.scratch.get(&address.namespace) {
-                lock(scratch).put(version.clone(), user);
+                self.metrics.evicted("scratch", lock(scratch).put(version.clone(), user));
                 continue;
             } else if let Some(content) = blob.take() {
                 self.blobs.keep(content, &address.hash, receipt).await?;
@@ -282,6 +282,7 @@ impl Memory {
         }
         // A log that was emptied keeps its entries out of sight, as a deleted item does its versions.
         let evicted = (before.first.max(1)..after.first).filter(|_| after.first <= after.newest);
+        self.metrics.evicted("log", evicted.clone().count() as u64);
         changes.extend(evicted.map(|number| Change::delete(Version::store_key(hash, number))));
         let waiting = |number: &u64| Reference {
             namespace: namespace.clone(),

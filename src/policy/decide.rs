@@ -105,7 +105,7 @@ pub fn could_allow(subject: &Subject, policies: &PolicySet) -> bool {
         false => None,
     };
     let mut permitted = !subject.action.needs_permit();
-    for rule in slice.rules.iter().filter_map(|&index| policies.rules.get(index)) {
+    for rule in policies.rules_of(slice) {
         if rule.shadow || !in_scope(&rule.principal, &principal, &entities) {
             continue;
         }
@@ -122,18 +122,17 @@ pub fn could_allow(subject: &Subject, policies: &PolicySet) -> bool {
 }
 
 /// The rules that matched, and those that could not be evaluated, with the reason.
-type Matches<'a> = Vec<(&'a Rule, Option<String>)>;
+pub(super) type Matches<'a> = Vec<(&'a Rule, Option<String>)>;
 
-fn evaluate<'a>(
+pub(super) fn evaluate<'a>(
     policies: &'a PolicySet,
     entities: &Entities,
-    slice: &Slice,
+    slice: &'a Slice,
     principal: &Arc<EntityUID>,
     context: Context,
     faults: &[Fault],
 ) -> Matches<'a> {
     let evaluator = evaluator(entities, slice, principal, context);
-    let rules = slice.rules.iter().filter_map(|&index| policies.rules.get(index));
     let judge = |rule: &'a Rule| match rule
         .policy
         .non_scope_constraints()
@@ -143,7 +142,11 @@ fn evaluate<'a>(
         Some(Ok(false)) => None,
         Some(Err(error)) => Some((rule, Some(error))),
     };
-    rules.filter(|rule| in_scope(&rule.principal, principal, entities)).filter_map(judge).collect()
+    policies
+        .rules_of(slice)
+        .filter(|rule| in_scope(&rule.principal, principal, entities))
+        .filter_map(judge)
+        .collect()
 }
 
 fn evaluator<'a>(

@@ -13,6 +13,7 @@ use crate::source::{Problem, Source};
 
 /// Links are followed, so this also ends a loop of them.
 const MAX_DEPTH: usize = 16;
+const CEDAR: &str = ".cedar";
 
 /// A policy folder's content. With the config's text it is what is kept of a policy version.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,7 +43,16 @@ impl Written {
 
 /// Every `*.cedar` file below the policy folder, in order, with its path from there.
 fn read_sources(folder: &Path) -> Result<Vec<(String, Source)>, Problem> {
-    let files = list(folder).map_err(|error| {
+    read_all(folder, CEDAR)
+}
+
+/// The same for `*.test.toml`.
+pub fn test_files(folder: &Path) -> Result<Vec<(String, Source)>, Problem> {
+    read_all(folder, ".test.toml")
+}
+
+fn read_all(folder: &Path, ending: &str) -> Result<Vec<(String, Source)>, Problem> {
+    let files = list(folder, ending).map_err(|error| {
         Problem::error(format!("cannot read the policies in {}: {error}", folder.display()))
     })?;
     let read = |(path, _): &(PathBuf, Metadata)| {
@@ -61,27 +71,31 @@ pub struct Stamp(Result<Vec<FileStamp>, io::ErrorKind>);
 type FileStamp = (PathBuf, u64, u64, [i64; 4]);
 
 impl Stamp {
-    pub fn take(config: &Config) -> Self {
+    pub fn take(folder: &Path) -> Self {
         let stamp = |(path, file): (PathBuf, Metadata)| {
             let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
             (path, file.ino(), file.len(), times)
         };
         Self(
-            list(&config.policies)
+            list(folder, CEDAR)
                 .map(|files| files.into_iter().map(stamp).collect())
                 .map_err(|e| e.kind()),
         )
     }
 }
 
-fn list(folder: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
+fn list(folder: &Path, ending: &str) -> io::Result<Vec<(PathBuf, Metadata)>> {
     let mut files = Vec::new();
-    walk(folder, 0, &mut files)?;
+    walk(folder, (0, ending), &mut files)?;
     files.sort_by(|(a, _), (b, _)| a.cmp(b));
     Ok(files)
 }
 
-fn walk(folder: &Path, depth: usize, files: &mut Vec<(PathBuf, Metadata)>) -> io::Result<()> {
+fn walk(
+    folder: &Path,
+    (depth, ending): (usize, &str),
+    files: &mut Vec<(PathBuf, Metadata)>,
+) -> io::Result<()> {
     if depth > MAX_DEPTH {
         return Err(io::Error::other(format!("folders are nested deeper than {MAX_DEPTH} levels")));
     }
@@ -101,10 +115,10 @@ fn walk(folder: &Path, depth: usize, files: &mut Vec<(PathBuf, Metadata)>) -> io
             entry.file_name().to_string_lossy().to_lowercase(),
         );
         if metadata.is_dir() {
-            walk(&path, depth + 1, files)?;
-        } else if name.ends_with(".cedar.txt") {
+            walk(&path, (depth + 1, ending), files)?;
+        } else if name.strip_suffix(".txt").is_some_and(|name| name.ends_with(ending)) {
             return Err(named(io::Error::other("this would not be loaded; remove the `.txt`")));
-        } else if name.ends_with(".cedar") || (depth == 0 && name == LOCK_FILE) {
+        } else if name.ends_with(ending) || (depth == 0 && ending == CEDAR && name == LOCK_FILE) {
             files.push((path, metadata));
         }
     }

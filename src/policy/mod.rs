@@ -1,24 +1,30 @@
 //! Cedar policies: loading and checking a set, and the one function that decides a call.
 
+mod bounds;
 mod checks;
 mod context;
 mod decide;
 mod entities;
+mod explain;
 mod files;
 mod lint;
+mod never;
 mod reads;
 mod rule;
 mod schema;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::Path;
 
+pub use bounds::Bound;
 pub use decide::{Opening, Question, could_allow, decide, decide_request};
-pub use files::{Stamp, Written};
+pub use explain::{Outcome, Ruling, explain};
+pub use files::{Stamp, Written, test_files};
 pub use schema::schema_text;
 
 use smol_str::SmolStr;
 
-use crate::call::{Action, Name, Resource, Subject};
+use crate::call::{Action, Kind, Name, Resource, Subject};
 use crate::config::{Agent, Check, Config, Protocol, Store, ToolConfig, Upstream};
 use crate::segment::sha256;
 use crate::source::{Problem, Source};
@@ -42,7 +48,17 @@ pub struct PolicySet {
     checks: BTreeMap<Name, Check>,
     /// The MCP upstreams, with the tools that were pinned beside these policies.
     servers: BTreeMap<Name, Upstream>,
+    sources: Sources,
     warnings: Vec<Problem>,
+}
+
+/// What sets the parts of the context that a record can only tell the results of.
+#[derive(Debug)]
+pub struct Sources {
+    pub kinds: Vec<Kind>,
+    /// Digests of the settings.
+    pub dlp: [u8; 32],
+    pub labels: [u8; 32],
 }
 
 #[derive(Debug)]
@@ -70,6 +86,11 @@ impl PolicySet {
         if unknown.is_empty() { Ok(set) } else { Err(unknown) }
     }
 
+    /// Another folder's, with the same config.
+    pub fn load_from(config: &Config, folder: &Path) -> Result<Self, Vec<Problem>> {
+        Self::load(&Config { policies: folder.into(), policies_named: true, ..config.clone() })
+    }
+
     /// `sources` are the policy files, each with its path below the policy folder.
     pub fn compile(config: &Config, sources: &[(String, Source)]) -> Result<Self, Vec<Problem>> {
         let model = Model::new(config).map_err(|problem| vec![problem])?;
@@ -91,7 +112,9 @@ impl PolicySet {
             slices.insert((situation.action.clone(), situation.resource.clone()), slice);
         }
         let sanitizes = rules.iter().any(|rule| rule.sanitize.is_some());
+        let mut idle = Vec::new();
         for (rule, situations) in rules.iter().zip(applies) {
+            idle.extend(never::applies(rule, &situations, (&rules, &slices)));
             problems.extend(lint::check(rule, &situations, config));
             problems.extend(lint::standing_sessions(rule, config, &entities));
             problems.extend(lint::wide_reveal(rule, &situations).filter(|_| sanitizes));
@@ -99,6 +122,7 @@ impl PolicySet {
         if problems.iter().any(|problem| !problem.is_warning()) {
             return Err(problems);
         }
+        problems.append(&mut idle);
         if rules.is_empty() {
             let message =
                 format!("{} has no policies, so nothing is permitted", config.policies.display());
@@ -122,6 +146,7 @@ impl PolicySet {
             entities: Hierarchy::new(entities),
             checks,
             servers,
+            sources: Sources::of(config),
             warnings: problems,
         })
     }
@@ -145,10 +170,42 @@ impl PolicySet {
         let (slice, (principal, entities)) = self
             .slice(&subject.action, &subject.resource)
             .zip(self.entities.of(&subject.caller))?;
-        let rules = slice.rules.iter().filter_map(|&index| self.rules.get(index));
-        let rules = rules
+        let rules = self
+            .rules_of(slice)
             .filter(|rule| !rule.shadow && rule::in_scope(&rule.principal, &principal, &entities));
-        Some(rules.flat_map(|rule| &rule.reads).map(|read| &*read.path).collect())
+        static DLP: [SmolStr; 1] = [SmolStr::new_static("dlp")];
+        let paths = rules.flat_map(|rule| {
+            rule.reads
+                .iter()
+                .map(|read| &*read.path)
+                .chain(rule.sanitize.as_ref().map(|_| &DLP[..]))
+        });
+        Some(paths.collect())
+    }
+
+    pub fn sources(&self) -> &Sources {
+        &self.sources
+    }
+
+    /// Each action with each resource that it can be done to, in order.
+    pub fn situations(&self) -> Vec<&(Action, Resource)> {
+        let mut all = Vec::from_iter(self.slices.keys());
+        all.sort_by_key(|(action, resource)| (resource.name(), action.name()));
+        all
+    }
+
+    pub fn knows(&self, action: &Action, resource: &Resource) -> bool {
+        self.slice(action, resource).is_some()
+    }
+
+    /// The literals that the rules for this compare the context with, each with its path there.
+    pub fn bounds(&self, action: &Action, resource: &Resource) -> BTreeSet<(Vec<SmolStr>, Bound)> {
+        let rules = self.slice(action, resource).into_iter().flat_map(|slice| self.rules_of(slice));
+        rules.flat_map(|rule| bounds::of(&rule.policy.condition())).collect()
+    }
+
+    pub fn checks(&self) -> impl Iterator<Item = (&Name, &Check)> {
+        self.checks.iter()
     }
 
     pub fn len(&self) -> usize {
@@ -211,12 +268,30 @@ impl PolicySet {
         self.rules.iter().any(|rule| lint::reads_field(rule, "labels"))
     }
 
+    fn rules_of<'a>(&'a self, slice: &'a Slice) -> impl Iterator<Item = &'a Rule> {
+        slice.rules.iter().filter_map(|&index| self.rules.get(index))
+    }
+
     fn slice(&self, action: &Action, resource: &Resource) -> Option<&Slice> {
         self.slices.get(&(action.clone(), resource.clone())).or_else(|| {
             let store = resource.upstream().filter(|_| matches!(resource, Resource::Memory(_)))?;
             let others = Resource::Memory([store, "/", Store::OTHERS].concat().into());
             self.slices.get(&(action.clone(), others))
         })
+    }
+}
+
+impl Sources {
+    fn of(config: &Config) -> Self {
+        let of_agents = config.agents.iter().map(|(name, agent)| (name, &agent.labels));
+        let of_upstreams = config.upstreams.iter().flat_map(|(name, upstream)| {
+            let tools = upstream.tools.values().map(|tool| (&tool.action, &tool.labels));
+            tools.chain([(name, &upstream.labels)])
+        });
+        let labels = Vec::from_iter(of_agents.chain(of_upstreams).filter(|(_, it)| !it.is_empty()));
+        let [dlp, labels] =
+            [format!("{:?}", config.dlp), format!("{labels:?}")].map(|it| sha256(&[it.as_bytes()]));
+        Self { kinds: config.dlp.kinds.keys().copied().collect(), dlp, labels }
     }
 }
 
@@ -233,8 +308,12 @@ fn version(config: &Config, model: &Model, rules: &[Rule]) -> Name {
     }
     for (name, upstream) in &config.upstreams {
         lines.push(format!(
-            "{name} {:?} {} {:?} {:?}",
-            upstream.mode, upstream.allow_encoded_slashes, upstream.tools, upstream.store
+            "{name} {:?} {} {:?} {:?} {:?}",
+            upstream.mode,
+            upstream.allow_encoded_slashes,
+            upstream.tools,
+            upstream.store,
+            upstream.labels
         ));
     }
     lines.push(format!("{:?} {:?} {:?}", config.memory, config.dlp, config.handles.scope));

@@ -32,6 +32,7 @@ use crate::upstream::{Body, Upstream};
 use body::{Budget, Inflow};
 use path::Path;
 use proxy::Proxy;
+pub use proxy::Routes;
 
 /// Everything that the agents' listener serves.
 #[derive(Debug)]
@@ -42,6 +43,7 @@ pub struct Front {
     proxies: HashMap<Name, Proxy>,
     servers: HashMap<Name, Arc<mcp::Server>>,
     stores: HashMap<Name, store::Remote>,
+    local_calls: proxy::Calls,
     claims: Claims,
     budget: Budget,
 }
@@ -76,7 +78,11 @@ impl Front {
                 }
                 (Protocol::Http, Endpoint::Remote(remote)) => drop(proxies.insert(
                     name.clone(),
-                    Proxy::new(name, upstream, remote, &store, &gateway.keys)?,
+                    Proxy::new(name, upstream, Some(remote), &store, &gateway.keys)?,
+                )),
+                (_, Endpoint::Local) => drop(proxies.insert(
+                    name.clone(),
+                    Proxy::new(name, upstream, None, &store, &gateway.keys)?,
                 )),
                 _ => drop(servers.insert(
                     name.clone(),
@@ -86,7 +92,17 @@ impl Front {
         }
         let claims = Claims::new(store, gateway.keys.clone());
         let budget = Budget::new(config.http.max_in_flight);
-        Ok(Self { config, gateway, identity, claims, proxies, servers, stores, budget })
+        Ok(Self {
+            config,
+            gateway,
+            identity,
+            claims,
+            proxies,
+            servers,
+            stores,
+            local_calls: Default::default(),
+            budget,
+        })
     }
 
     /// `hung_up` says that the client no longer waits for the reply's head.
@@ -152,6 +168,9 @@ impl Front {
             _ if first == "v1" && inbound.path.segments == ["reveal"] => {
                 return Box::pin(reveal::serve(self, inbound)).await;
             }
+            _ if first == "v1" && inbound.path.segments.first().is_some_and(|it| it == "calls") => {
+                return Box::pin(self.local_calls.finish(self, inbound)).await;
+            }
             _ if first == "v1" => return Box::pin(native::serve(self, inbound)).await,
             _ => Refusal::new(
                 Code::UnknownRoute,
@@ -163,7 +182,9 @@ impl Front {
 
     /// Reads upstreams' credentials again, and ends idle MCP servers.
     pub fn upkeep(&self) -> Vec<Problem> {
-        let proxies = self.proxies.values().map(|proxy| proxy.upstream.reread());
+        self.local_calls.forget_old();
+        let proxies =
+            self.proxies.values().filter_map(|proxy| Some(proxy.upstream.as_ref()?.reread()));
         let stores = self.stores.values().map(|store| store.upstream.reread());
         let upstreams =
             proxies.chain(stores).chain(self.servers.values().map(|server| server.upkeep()));

@@ -91,6 +91,11 @@ impl Reader {
         self.end
     }
 
+    /// `offset` is where some batch ends.
+    pub fn skip_to(&mut self, offset: u64) -> io::Result<()> {
+        self.file.seek(SeekFrom::Start(offset)).map(|_| self.end.offset = offset)
+    }
+
     /// The length of the unfinished write that follows the last batch.
     pub fn torn(&self) -> usize {
         self.torn

@@ -9,6 +9,7 @@ mod listener;
 mod memory;
 mod node;
 mod notify;
+mod reload;
 mod upkeep;
 
 use std::net::SocketAddr;
@@ -29,7 +30,7 @@ use crate::keys::{DataFolder, Layout};
 use crate::policy::{PolicySet, Stamp};
 use crate::protocol::Front;
 use crate::source::Problem;
-use crate::telemetry::Telemetry;
+use crate::telemetry::{Exporting, Exports, Telemetry};
 use crate::upstream::boxed;
 use detach::Detachable;
 use listener::{Certificates, Listener};
@@ -40,6 +41,7 @@ pub struct Server {
     pub admin_listen: SocketAddr,
     pub runtime: Runtime,
     serving: Arc<Serving>,
+    exporting: Option<Exporting>,
 }
 
 /// What the listeners and the background work share.
@@ -66,7 +68,7 @@ impl Server {
 
     /// Returns once both listeners accept connections.
     pub fn start(config: Config, runtime: Runtime) -> Result<Self, Vec<Problem>> {
-        let stamp = Stamp::take(&config);
+        let stamp = Stamp::take(&config.policies);
         let policies = PolicySet::load(&config)?;
         Self::start_with(Arc::new(config), policies, stamp, runtime)
             .map_err(|problem| vec![problem])
@@ -88,6 +90,7 @@ impl Server {
         let admin = Listener::bind(config.admin_listen, config.admin_tls.as_ref(), config.http)?;
         let (listen, admin_listen) = (agents.address, admin.address);
         let telemetry = Telemetry::start(&config.telemetry)?;
+        let exports = Exports::new(&config.telemetry)?;
         let mut node = runtime.block_on(Node::open(config, data, identity, policies, telemetry))?;
         let front = Front::new(node.gateway.clone(), node.identity.clone(), node.store.clone())?;
         node.data.announce(listen, admin_listen)?;
@@ -103,6 +106,8 @@ impl Server {
             node: node.clone(),
         });
 
+        let exporting =
+            exports.map(|it| it.start(serving.clone(), node.data.layout.trace())).transpose()?;
         runtime.block_on(housekeeping::start(&node));
         upkeep::start(&serving, stamp, runtime.handle())?;
         memory::start(&node);
@@ -124,7 +129,12 @@ impl Server {
         let origin = &node.gateway.trace.verifier().origin;
         tracing::info!(%listen, %admin_listen, policy_version, origin, "listening");
         drop(inside);
-        Ok(Self { listen, admin_listen, runtime, serving })
+        Ok(Self { listen, admin_listen, runtime, serving, exporting })
+    }
+
+    /// Reads the secrets of the channels that approvers and the SOC are told by.
+    pub fn check_channels(config: &Config) -> Result<(), Problem> {
+        notify::channels(config).map(drop)
     }
 
     /// Returns once no agent has had a connection for `period`.
@@ -139,7 +149,7 @@ impl Server {
     /// Stops accepting and lets calls finish, until the drain timeout or `hurry`. A call that is
     /// cut off gets the outcome `unknown`.
     pub fn stop(self, hurry: impl Future<Output = ()>) {
-        let Self { runtime, serving, .. } = self;
+        let Self { runtime, serving, exporting, .. } = self;
         let Serving { node, front, tasks, .. } = &*serving;
         tracing::info!("draining");
         node.gateway.draining.cancel();
@@ -155,6 +165,7 @@ impl Server {
         });
         runtime.shutdown_timeout(Duration::from_secs(1));
         node.close();
+        exporting.into_iter().for_each(Exporting::close);
         tracing::info!("stopped");
     }
 }

@@ -2,11 +2,12 @@
 //! command that finds none running.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
 use tokio_util::sync::CancellationToken;
 
+use super::admin::Visits;
 use super::housekeeping::{Horizon, Space};
 use crate::approval::Approvals;
 use crate::clock::Time;
@@ -21,11 +22,12 @@ use crate::keys::DataFolder;
 use crate::limits::{Limits, Rebuild, Replies};
 use crate::memory::Memory;
 use crate::policy::PolicySet;
+use crate::rollout::Tally;
 use crate::session::{Containments, Sessions, Suspensions};
 use crate::source::Problem;
 use crate::state::{Embedded, Ledger, Store};
 use crate::stores::Register;
-use crate::telemetry::Telemetry;
+use crate::telemetry::{Telemetry, Timed};
 use crate::trace::{Checked, Trace};
 
 pub(super) struct Node {
@@ -36,6 +38,10 @@ pub(super) struct Node {
     pub store: Arc<dyn Store>,
     pub scene: Arc<Scene>,
     pub embedded: Arc<Embedded>,
+    pub tally: Arc<Tally>,
+    pub visits: Visits,
+    /// Set once the older part of the trace has been checked.
+    pub verified: OnceLock<Result<(), String>>,
     pub space: Space,
     /// The time that deleting by age goes by.
     pub horizon: Horizon,
@@ -69,7 +75,7 @@ impl Node {
         let (embedded, torn) =
             Embedded::open(&data, config.trace, checked.last_write, checked.size())?;
         let embedded = Arc::new(embedded);
-        let store: Arc<dyn Store> = embedded.clone();
+        let store: Arc<dyn Store> = Arc::new(Timed::new(embedded.clone(), &telemetry.metrics));
         let limits = Arc::new(Limits::new(config.clone(), keys.clone()));
         let approvals = Approvals::open(store.clone(), limits.clone()).await.map_err(unreadable)?;
         limits.restore(&rebuild(&config, &data, &approvals))?;
@@ -82,6 +88,7 @@ impl Node {
         let gateway = Gateway {
             config: config.clone(),
             policies: ArcSwap::from_pointee(policies),
+            candidate: Default::default(),
             scanner,
             vault: Vault::new(store.clone(), keys.clone(), config.handles),
             memory: Memory::new(
@@ -90,6 +97,7 @@ impl Node {
                 store.clone(),
                 data.layout.blobs(),
                 ledger.clone(),
+                telemetry.metrics.clone(),
             ),
             register: Register::new(store.clone(), keys.clone()),
             sessions: Sessions::open(store.clone(), config.sessions.retention)
@@ -129,7 +137,22 @@ impl Node {
         )
         .into();
         let horizon = Horizon::open(data.layout.clock());
-        Ok(Self { config, data, identity, gateway, store, scene, embedded, space, horizon })
+        let (tally, (visits, verified)) =
+            (Tally::new(data.layout.trace()).into(), Default::default());
+        Ok(Self {
+            config,
+            data,
+            identity,
+            gateway,
+            store,
+            scene,
+            embedded,
+            tally,
+            visits,
+            verified,
+            space,
+            horizon,
+        })
     }
 
     pub fn save_ledger(&self, file: PathBuf) -> Result<(), Problem> {

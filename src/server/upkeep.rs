@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 
+use super::reload::Watch;
 use super::{Node, Serving};
-use crate::policy::{PolicySet, Stamp};
+use crate::policy::Stamp;
 use crate::source::Problem;
 use crate::trace::{Event, Stored};
 
@@ -21,7 +22,7 @@ pub(super) fn start(
     runtime: &Handle,
 ) -> Result<(), Problem> {
     let node = &serving.node;
-    runtime.block_on(announce(node, &node.gateway.policies.load()));
+    let watch = Watch::start(node, loaded, runtime);
     let spawn = |name: &str, work: Box<dyn FnOnce(&Serving) + Send>| {
         let serving = serving.clone();
         let thread = std::thread::Builder::new()
@@ -31,14 +32,23 @@ pub(super) fn start(
         thread.map(drop).map_err(|error| Problem::error(format!("cannot start a thread: {error}")))
     };
     let runtime = runtime.clone();
-    spawn("reload", Box::new(move |serving| watch_files(serving, loaded, &runtime)))?;
+    spawn("reload", Box::new(move |serving| watch_files(serving, watch, &runtime)))?;
     spawn("ledger", Box::new(|serving| keep_books(&serving.node)))?;
-    if !node.data.is_new {
-        spawn("verify", Box::new(|serving| verify_trace(&serving.node)))?;
+    spawn("tally", Box::new(|serving| follow_trace(&serving.node)))?;
+    match node.data.is_new {
+        true => drop(node.verified.set(Ok(()))),
+        false => spawn("verify", Box::new(|serving| verify_trace(&serving.node)))?,
     }
     let identity = node.identity.clone();
     tokio::spawn(async move { identity.follow_keys().await });
     Ok(())
+}
+
+fn follow_trace(node: &Node) {
+    while !node.gateway.draining.is_cancelled() {
+        node.tally.follow(node.gateway.trace.size());
+        std::thread::sleep(4 * LOOK_EVERY);
+    }
 }
 
 /// Saves the ledger when the trace has moved on to another segment.
@@ -64,24 +74,14 @@ fn keep_books(node: &Node) {
 
 fn watch_files(
     Serving { node, front, certificates, .. }: &Serving,
-    mut loaded: Stamp,
+    mut watch: Watch,
     runtime: &Handle,
 ) {
-    let (mut previous, mut complaints) = (loaded.clone(), Vec::new());
+    let mut complaints = Vec::new();
     while !node.gateway.draining.is_cancelled() {
         std::thread::sleep(LOOK_EVERY);
-        // An editor empties a file before it writes it. A set that lacks its `forbid`s for that
-        // moment must never be loaded, so the files have to stand still before and while they are read.
-        let stamp = Stamp::take(&node.config);
-        if stamp != loaded && stamp == previous {
-            let result = PolicySet::load(&node.config);
-            if Stamp::take(&node.config) == stamp {
-                runtime.block_on(apply(node, result));
-                loaded = stamp.clone();
-            }
-        }
-        previous = stamp;
-
+        watch.look(node, runtime);
+        node.gateway.trace.record_gap(false);
         node.gateway.summarise_refusals(false);
         let certificates = certificates.iter().filter_map(|files| files.reread().err());
         let problems = node.identity.reread().into_iter().chain(front.upkeep()).chain(certificates);
@@ -90,56 +90,6 @@ fn watch_files(
             tracing::error!(problem, "cannot renew a token or a key");
         }
         complaints = current;
-    }
-}
-
-async fn apply(node: &Node, result: Result<PolicySet, Vec<Problem>>) {
-    let gateway = &node.gateway;
-    gateway.telemetry.metrics.reloaded(result.is_ok());
-    match result {
-        Ok(policies) => {
-            announce(node, &policies).await;
-            gateway.policies.store(Arc::new(policies));
-        }
-        Err(problems) => {
-            let errors = problems.iter().filter(|problem| !problem.is_warning()).take(20);
-            for problem in errors.clone().map(Problem::brief) {
-                tracing::error!(
-                    problem,
-                    "a policy edit was rejected; the last good set stays in force"
-                );
-            }
-            let policy_version = gateway.policies.load().version().clone();
-            gateway.trace.event(Event::PolicyRejected {
-                policy_version,
-                errors: errors.filter_map(Problem::location).collect(),
-            });
-        }
-    }
-}
-
-async fn announce(node: &Node, policies: &PolicySet) {
-    for problem in policies.warnings().iter().map(Problem::brief) {
-        tracing::warn!(problem, "a policy may not do what it seems to");
-    }
-    tracing::info!(
-        policy_version = &**policies.version(),
-        policies = policies.len(),
-        "policies loaded"
-    );
-    let event = || Event::PolicyLoaded {
-        policy_version: policies.version().clone(),
-        policies: policies.len(),
-    };
-    let kept = match node.gateway.trace.commit_event(event()).await {
-        Ok(receipt) => node.scene.keep_policies(policies, &receipt).await,
-        Err(refusal) => {
-            node.gateway.trace.event(event());
-            Err(refusal.into())
-        }
-    };
-    if let Err(error) = kept {
-        tracing::warn!(%error, "cannot keep this policy version for replays");
     }
 }
 
@@ -155,6 +105,7 @@ fn verify_trace(node: &Node) {
             verified => break verified.and_then(|(_, verified)| verified),
         }
     };
+    let _ = node.verified.set(verified.as_ref().map(drop).map_err(ToString::to_string));
     match verified {
         Ok(walk) => tracing::info!(records = walk.checkpoint().size, "the trace verifies"),
         Err(fault) => {

@@ -61,13 +61,18 @@ impl Claims {
         receipt: &Receipt,
     ) -> Result<(), Error> {
         let (key, expires) = (self.key(claim), Time::now().after(KEPT));
-        self.store.write(Change::put(key.clone(), &origin, Some(expires))?, receipt).await?;
+        // Without a record it is known only for as long as it is cached.
+        if !receipt.is_waiver() {
+            self.store.write(Change::put(key.clone(), &origin, Some(expires))?, receipt).await?;
+        }
         self.cache().insert(key, (origin, expires));
         Ok(())
     }
 
     pub async fn release(&self, claim: Claim<'_>, receipt: &Receipt) -> Result<(), Error> {
-        self.store.write(Change::delete(self.key(claim)), receipt).await?;
+        if !receipt.is_waiver() {
+            self.store.write(Change::delete(self.key(claim)), receipt).await?;
+        }
         self.cache().remove(&self.key(claim));
         Ok(())
     }

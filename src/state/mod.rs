@@ -43,7 +43,7 @@ pub trait Store: Send + Sync + std::fmt::Debug {
         now: Time,
     ) -> Result<Vec<(String, Entry)>, Error>;
 
-    /// Applies all of the changes or none. They are durable when this returns.
+    /// Applies all of the changes or none. They are durable when this returns. A waiver is refused.
     async fn commit(&self, changes: Vec<Change>, receipt: &Receipt, now: Time)
     -> Result<(), Error>;
 
@@ -72,6 +72,10 @@ pub struct Pages<'a> {
 }
 
 impl Pages<'_> {
+    pub fn after(self, after: String) -> Self {
+        Self { after, ..self }
+    }
+
     pub async fn next(&mut self) -> Result<Option<Vec<(String, Entry)>>, Error> {
         let page =
             self.store.scan(self.prefix.clone(), self.after.clone(), self.size, self.now).await?;

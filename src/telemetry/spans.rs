@@ -185,7 +185,7 @@ async fn export(
     }
 }
 
-fn resource() -> Resource {
+pub(super) fn resource() -> Resource {
     let named = variable("OTEL_SERVICE_NAME").is_some()
         || variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|list| list.contains("service.name="));
     if named { Resource::builder() } else { Resource::builder().with_service_name("aegis") }.build()

@@ -194,7 +194,7 @@ impl Log {
                 self.tree.push(segment::push_line(&mut self.sealed, &line));
             }
             match effect {
-                Effect::Opens => self.open.insert(seq),
+                Effect::Opens | Effect::OpensAnyway => self.open.insert(seq),
                 Effect::Closes(call) => self.open.remove(call),
                 Effect::None => false,
             };

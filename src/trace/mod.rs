@@ -4,6 +4,7 @@
 //! one signature and one sync a batch, and only that thread can make a [`Receipt`].
 
 mod encode;
+mod gap;
 mod handover;
 mod log;
 mod merkle;
@@ -28,11 +29,11 @@ pub use handover::{Handover, seq_in, signers};
 pub use log::Checked;
 pub use note::{Checkpoint, Verifier};
 pub use proof::Proof;
-pub use read::{Fault, Stored, Walk};
+pub use read::{Bookmark, Fault, Stored, Walk};
 pub use record::{
     Approver, Charge, Claim, ClaimSort, DecisionRecord, DeliveryRecord, Event, HandleCounts,
-    OperatorRecord, Outcome, OutcomeRecord, RestoreRecord, Reveal, Summary, SummaryRecord, Version,
-    Versions,
+    OperatorRecord, Opinion, Outcome, OutcomeRecord, RestoreRecord, Reveal, Summary, SummaryRecord,
+    Version, Versions,
 };
 pub use tiles::{export, verify_export};
 pub use writer::Receipt;
@@ -50,6 +51,8 @@ use queue::{Effect, Entry, Queue};
 pub struct Trace {
     shared: Arc<Shared>,
     timeout: Duration,
+    may_be_waived: bool,
+    gap: Mutex<Option<gap::Gap>>,
     writer: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -74,6 +77,8 @@ pub struct Counters {
     pub commit_micros: AtomicU64,
     pub failures: AtomicU64,
     pub refused: AtomicU64,
+    /// Calls that went on without a record.
+    pub unrecorded: AtomicU64,
     /// Records that no call waited for, and that did not fit the queue.
     pub dropped: AtomicU64,
 }
@@ -100,7 +105,13 @@ impl Trace {
             counters: Counters::default(),
         });
         shared.counters.records.store(log.checkpoint().size, Ordering::Relaxed);
-        let trace = Self { shared: shared.clone(), timeout: settings.timeout, writer: None.into() };
+        let trace = Self {
+            shared: shared.clone(),
+            timeout: settings.timeout,
+            may_be_waived: settings.may_be_waived,
+            gap: None.into(),
+            writer: None.into(),
+        };
         if let Some(Handover { from, to, checkpoint, .. }) = handover {
             trace.event(Event::HandedOver { from, to, checkpoint });
         }
@@ -148,8 +159,19 @@ impl Trace {
         record: &impl Serialize,
         effect: Effect,
     ) -> Result<Receipt, Refusal> {
+        let refused = &self.shared.counters.refused;
+        self.write(kind, record, effect)
+            .await
+            .inspect_err(|_| _ = refused.fetch_add(1, Ordering::Relaxed))
+    }
+
+    async fn write(
+        &self,
+        kind: &'static str,
+        record: &impl Serialize,
+        effect: Effect,
+    ) -> Result<Receipt, Refusal> {
         let unavailable = || {
-            self.shared.counters.refused.fetch_add(1, Ordering::Relaxed);
             Refusal::new(Code::TraceUnavailable, "the trace cannot be written, so nothing was done")
         };
         let (waiter, mut receipt) = oneshot::channel();
@@ -178,11 +200,15 @@ impl Trace {
 
     /// Records a decision that nothing waits for.
     pub fn append(&self, record: &DecisionRecord) {
-        self.shared.enqueue("decision", record, Effect::None);
+        if record.call != Some(Receipt::WAIVED) {
+            self.shared.enqueue("decision", record, Effect::None);
+        }
     }
 
     pub fn outcome(&self, record: &OutcomeRecord) {
-        self.shared.enqueue("outcome", record, Effect::Closes(record.call));
+        if record.call != Receipt::WAIVED {
+            self.shared.enqueue("outcome", record, Effect::Closes(record.call));
+        }
     }
 
     pub fn summary(&self, record: &SummaryRecord) {
@@ -240,6 +266,11 @@ impl Trace {
         &self.shared.counters
     }
 
+    /// Of the records that wait for the disk.
+    pub fn queued_bytes(&self) -> usize {
+        self.shared.queue.bytes()
+    }
+
     pub fn is_writable(&self) -> bool {
         self.shared.queue.is_healthy()
             && !self.shared.queue.is_stuck(self.timeout)
@@ -248,6 +279,7 @@ impl Trace {
 
     /// Writes what is waiting and stops the writer. On a disk that hangs it gives up.
     pub fn close(&self) {
+        self.record_gap(true);
         self.shared.queue.close();
         if self.shared.queue.wait_until_stopped(self.timeout)
             && let Some(writer) = lock(&self.writer).take()

@@ -28,6 +28,8 @@ pub(super) struct Entry {
 pub(super) enum Effect {
     None,
     Opens,
+    /// The call goes on even if this is not written in time.
+    OpensAnyway,
     Closes(u64),
 }
 
@@ -82,6 +84,10 @@ impl Queue {
     pub fn close(&self) {
         lock(&self.state).closed = true;
         self.changed.notify_all();
+    }
+
+    pub fn bytes(&self) -> usize {
+        lock(&self.state).bytes
     }
 
     pub fn is_healthy(&self) -> bool {

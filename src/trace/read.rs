@@ -123,6 +123,18 @@ impl Stored {
         Walk::enter(self.clone(), *segment)
     }
 
+    /// Goes on from where an earlier walk was.
+    pub fn resume(&self, Bookmark { at, tree, checkpoint }: &Bookmark) -> Result<Walk, Fault> {
+        if self.segments.contains(&tree.size()) {
+            return self.walk_from(tree.size());
+        }
+        let mut walk = self.walk_from(at.segment)?;
+        walk.reader
+            .skip_to(at.offset)
+            .map_err(|error| Fault::at(tree.size(), error.to_string()))?;
+        Ok(Walk { first: tree.size(), tree: tree.clone(), checkpoint: checkpoint.clone(), ..walk })
+    }
+
     /// The bytes of those of these records that are there.
     pub fn fetch(&self, wanted: &BTreeSet<u64>) -> Result<BTreeMap<u64, Vec<u8>>, Fault> {
         let (mut found, mut next) = (BTreeMap::new(), wanted.range(self.first()..).next());
@@ -239,6 +251,21 @@ pub struct Record<'a> {
     pub seq: u64,
     pub bytes: &'a [u8],
     pub hash: Hash,
+}
+
+/// A place between two batches.
+#[derive(Clone, Debug)]
+pub struct Bookmark {
+    at: Position,
+    tree: Frontier,
+    checkpoint: Checkpoint,
+}
+
+impl Bookmark {
+    /// Of the next record.
+    pub fn seq(&self) -> u64 {
+        self.tree.size()
+    }
 }
 
 /// A pass over a trace, a batch at a time.
@@ -387,6 +414,15 @@ impl Walk {
             .sync()
             .map_err(|error| Fault::Other(format!("cannot sync the trace: {error}")))?;
         Ok(verifier.note(&self.checkpoint))
+    }
+
+    pub fn bookmark(&self) -> Bookmark {
+        Bookmark { at: self.end(), tree: self.tree.clone(), checkpoint: self.checkpoint.clone() }
+    }
+
+    /// The `seq` that the batch's segment starts at.
+    pub fn segment(&self) -> u64 {
+        self.end().segment
     }
 
     /// The length of the unfinished write at the end.

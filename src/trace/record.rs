@@ -32,6 +32,8 @@ pub struct DecisionRecord {
     pub verdict: Verdict,
     pub enforced: bool,
     pub policy_version: Name,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub candidate: Option<Box<Opinion>>,
     /// Of the content as it came. Null when the request was refused unread.
     pub content_hash: Option<String>,
     /// Of the content as it was passed on, when sanitizing changed it.
@@ -100,6 +102,17 @@ pub struct DecisionRecord {
     /// The call goes on to its target, so an outcome will follow.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub admitted: bool,
+}
+
+/// What the candidate policies make of a call.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Opinion {
+    pub policy_version: Name,
+    pub decision: Decision,
+    pub policy_ids: Vec<Name>,
+    /// What the policies in force decided, if that differs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instead_of: Option<Decision>,
 }
 
 /// A counter that a call is charged to.
@@ -349,6 +362,21 @@ pub enum Event {
     PolicyRejected {
         policy_version: Name,
         errors: Vec<String>,
+    },
+    /// The same two for `candidate_policies`.
+    CandidateLoaded {
+        policy_version: Name,
+        policies: usize,
+    },
+    CandidateRejected {
+        errors: Vec<String>,
+    },
+    /// Calls went on in shadow mode while the trace could not be written.
+    Gap {
+        since: Time,
+        until: Time,
+        count: u64,
+        calls: Vec<Value>,
     },
     TornTailCut {
         log: &'static str,

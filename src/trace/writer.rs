@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use super::log::Log;
 use super::queue::{Effect, Entry};
-use super::{Outcome, OutcomeRecord, Shared};
+use super::{Outcome, OutcomeRecord, Shared, Trace};
 use crate::call::{Code, Executed};
 use crate::sync::lock;
 
 /// Proof that a record is on disk under a signed checkpoint. Whatever sends a call on or
-/// changes state takes one, and nothing outside this file can make one.
+/// changes state takes one, and nothing outside the trace can make one.
 #[derive(Clone, Debug)]
 pub struct Receipt {
     seq: u64,
@@ -19,6 +19,23 @@ pub struct Receipt {
 }
 
 impl Receipt {
+    /// The `seq` of a waiver.
+    pub(super) const WAIVED: u64 = u64::MAX;
+
+    /// It stands for no record. See [`Trace::commit_in_shadow`].
+    pub(super) fn waiver(_: &Trace) -> Self {
+        Self { seq: Self::WAIVED, id: String::new() }
+    }
+
+    pub fn is_waiver(&self) -> bool {
+        self.seq == Self::WAIVED
+    }
+
+    /// The id, unless it is a waiver.
+    pub fn record(&self) -> Option<&str> {
+        (!self.is_waiver()).then_some(&self.id)
+    }
+
     pub fn seq(&self) -> u64 {
         self.seq
     }
@@ -81,11 +98,15 @@ fn commit(log: &mut Log, entries: &mut Vec<Entry>, shared: &Shared) -> io::Resul
         let Some(waiter) = waiter else { continue };
         let receipt = || Receipt { seq, id: shared.id(seq) };
         let delivered = written.is_ok() && waiter.send(receipt()).is_ok();
-        if !delivered && effect == Effect::Opens {
+        if !delivered && effect != Effect::None {
+            let (outcome, executed, what) = match effect {
+                Effect::Opens => (Outcome::Failed, Executed::No, "so the call was not sent"),
+                _ => (Outcome::Unknown, Executed::Unknown, "and the call is also counted in a gap"),
+            };
             let outcome = OutcomeRecord {
                 code: Some(Code::TraceUnavailable),
-                reason: Some("the record was not synced in time, so the call was not sent".into()),
-                ..OutcomeRecord::new(seq, Outcome::Failed, Executed::No)
+                reason: Some(format!("the record was not synced in time, {what}")),
+                ..OutcomeRecord::new(seq, outcome, executed)
             };
             shared.enqueue("outcome", &outcome, Effect::Closes(seq));
         }

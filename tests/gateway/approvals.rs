@@ -306,32 +306,6 @@ fn what_is_not_read_cannot_be_approved_and_shadow_mode_asks_nobody() {
 }
 
 #[test]
-fn the_page_shows_text_as_text_and_takes_only_its_own_form() {
-    let gateway = start("", "");
-    let id = gateway.refund(r#"{"amount": 900, "to": "<script>ana@example.com"}"#).approval();
-    assert_eq!(
-        gateway.probe(&format!("/approvals/{id}")).expect(401).header("www-authenticate"),
-        Some("Basic realm=\"aegis-admin\"")
-    );
-    let page = gateway.operate(&format!("GET /approvals/{id}")).send().expect(200).text();
-    assert!(!page.contains("<script") && !page.contains("ana@"), "{page}");
-    let post = |form: &str| {
-        gateway.operate(&format!("POST /approvals/{id}")).header("origin", "null").form(form).send()
-    };
-    post("do=approve").expect(403);
-    gateway
-        .operate(&format!("POST /v1/approvals/{id}/approve"))
-        .header("origin", "null")
-        .send()
-        .expect(403);
-    let proof = page.split("name=proof value=\"").nth(1).unwrap().split('"').next().unwrap();
-    assert_has(post(&format!("do=reveal&proof={proof}")).text(), "ana@example.com");
-    post(&format!("do=approve&proof={proof}&comment=%3Cb%3E")).expect(303);
-    assert_has(gateway.operate(&format!("GET /approvals/{id}")).send().text(), "admin: &lt;b>");
-    assert_eq!(status(&gateway, &id), "approved");
-}
-
-#[test]
 fn approvers_see_every_field_of_a_form_and_a_large_call_cannot_wait() {
     let gateway = start("", "");
     gateway

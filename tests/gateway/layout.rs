@@ -7,6 +7,7 @@ use crate::harness::files_below;
 const ROWS: &[&[&str]] = &[
     &["cli", "unstable"],
     &["server"],
+    &["rollout"],
     &["incident"],
     &["protocol"],
     &["gateway"],

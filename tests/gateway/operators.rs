@@ -6,8 +6,17 @@ const ISSUERS: &str = r#"
 issuers.idp = { issuer = "idp", audience = "aegis", jwks_file = "keys.json", agents."sa:billing" = "billing" }
 issuers.sso = { issuer = "idp", audience = "admin", jwks_file = "keys.json", name_claim = "email", roles = { staff = "viewer", leads = "approver" }, groups.leads = "risk" }
 "#;
-const ROUTES: [&str; 19] = [
-    "GET /approvals/apr_0000000000000000",
+const ROUTES: [&str; 28] = [
+    "GET /v1/console/session",
+    "GET /v1/decisions",
+    "GET /v1/memory/items",
+    "GET /v1/memory/namespaces",
+    "POST /v1/policy/backtest",
+    "POST /v1/policy/draft",
+    "POST /v1/policy/explain",
+    "POST /v1/policy/fuzz",
+    "GET /v1/policy/report",
+    "GET /v1/trace/health",
     "GET /v1/approvals",
     "GET /v1/approvals/apr_0000000000000000",
     "POST /v1/approvals/approve",

@@ -1,12 +1,16 @@
-//! Spans, decoded with OpenTelemetry's own protobuf types, and metrics.
+//! Spans, log records and metrics, decoded with OpenTelemetry's own protobuf types.
 
 use std::collections::HashMap;
 
 use bytes::Bytes;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
+use opentelemetry_proto::tonic::collector::logs::v1::ExportLogsServiceRequest;
+use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use opentelemetry_proto::tonic::common::v1::any_value::Value as Any;
+use opentelemetry_proto::tonic::logs::v1::LogRecord;
+use opentelemetry_proto::tonic::metrics::v1::{metric::Data, number_data_point::Value::AsDouble};
 use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 
@@ -30,15 +34,33 @@ pub fn collector(grpc: bool) -> Tool {
     collector
 }
 
-pub fn spans(collector: &Tool) -> Vec<Span> {
-    let requests = collector.seen().into_iter().map(|seen| match seen.line.as_str() {
-        "POST /v1/traces" => seen.body,
-        "POST /opentelemetry.proto.collector.trace.v1.TraceService/Export" => seen.body.slice(5..),
-        other => panic!("the collector got {other}"),
+/// The requests that were sent to one signal's path, or to its gRPC service.
+fn received<T: Message + Default>(collector: &Tool, path: &str, service: &str) -> Vec<T> {
+    let bodies = collector.seen().into_iter().filter_map(|seen| match &*seen.line {
+        line if line == format!("POST /v1/{path}") => Some(seen.body),
+        line if line == format!("POST /opentelemetry.proto.collector.{service}Service/Export") => {
+            Some(seen.body.slice(5..))
+        }
+        _ => None,
     });
-    let resources =
-        requests.flat_map(|body| ExportTraceServiceRequest::decode(body).unwrap().resource_spans);
+    bodies.map(|body| T::decode(body).unwrap()).collect()
+}
+
+pub fn spans(collector: &Tool) -> Vec<Span> {
+    let requests = received::<ExportTraceServiceRequest>(collector, "traces", "trace.v1.Trace");
+    let resources = requests.into_iter().flat_map(|it| it.resource_spans);
     resources.flat_map(|resource| resource.scope_spans).flat_map(|scope| scope.spans).collect()
+}
+
+pub fn logs(collector: &Tool) -> Vec<LogRecord> {
+    let requests = received::<ExportLogsServiceRequest>(collector, "logs", "logs.v1.Logs");
+    let resources = requests.into_iter().flat_map(|it| it.resource_logs);
+    resources.flat_map(|resource| resource.scope_logs).flat_map(|scope| scope.log_records).collect()
+}
+
+fn body(record: &LogRecord) -> Value {
+    let Some(Any::StringValue(text)) = &record.body.as_ref().unwrap().value else { panic!() };
+    serde_json::from_str(text).unwrap()
 }
 
 pub fn attributes(span: &Span) -> HashMap<&str, Value> {
@@ -116,8 +138,12 @@ fn the_standard_variables_work() {
     });
     gateway.stop();
     assert_eq!(spans(&collector).len(), 1);
-    assert_eq!(collector.last().headers["x-tenant"], "soc");
-    assert_has(String::from_utf8_lossy(&collector.last().body), "billing-sidecar");
+    for path in ["traces", "logs", "metrics"] {
+        let seen = collector.seen().into_iter().find(|it| it.line.ends_with(path)).unwrap();
+        assert_eq!(seen.headers["x-tenant"], "soc");
+        assert_has(String::from_utf8_lossy(&seen.body), "billing-sidecar");
+    }
+    assert_eq!(logs(&collector).iter().filter(|it| it.event_name == "aegis.decision").count(), 2);
 }
 
 #[test]
@@ -175,4 +201,103 @@ fn metrics_count_decisions_and_an_agent_cannot_add_series() {
             .lines()
             .all(|line| serde_json::from_str::<Value>(line).unwrap()["level"].is_string())
     );
+}
+
+#[test]
+fn decisions_also_leave_as_log_records_and_the_metrics_as_otlp() {
+    for protocol in ["http/protobuf", "grpc"] {
+        let collector = collector(protocol == "grpc");
+        let settings = format!(
+            "telemetry = {{ otlp_endpoint = \"http://{}\", otlp_protocol = \"{protocol}\" }}",
+            collector.address
+        );
+        let mut gateway = Gateway::start(&settings, &[PERMIT_ALL, CAP]);
+        let request = gateway
+            .request("POST /pay/refunds")
+            .header("traceparent", &format!("00-{TRACE_ID}-{PARENT}-01"));
+        let denied = gateway.decision_of(&request.json(LARGE).send());
+        eventually("it is exported", || logs(&collector).into_iter().find(|it| body(it) == denied));
+        gateway.refund(r#"{"amount": 1}"#);
+        gateway.stop();
+
+        let all = logs(&collector);
+        let said = Vec::from_iter(all.iter().map(|it| (&*it.event_name, &*it.severity_text)));
+        assert_eq!(
+            said,
+            [("aegis.event", "INFO"), ("aegis.decision", "WARN"), ("aegis.decision", "INFO")]
+        );
+        assert_eq!(hex::encode(&all[1].trace_id), TRACE_ID);
+        assert!(all[1].attributes.iter().any(|it| it.key == "aegis.policy_ids"));
+
+        let mut export =
+            received::<ExportMetricsServiceRequest>(&collector, "metrics", "metrics.v1.Metrics")
+                .pop()
+                .unwrap();
+        let metrics = export.resource_metrics.remove(0).scope_metrics.remove(0).metrics;
+        let data = |name| metrics.iter().find(|it| it.name == name).unwrap().data.clone().unwrap();
+        let (Data::Sum(decisions), Data::Histogram(seconds)) =
+            (data("aegis_decisions"), data("aegis_decision_seconds"))
+        else {
+            panic!()
+        };
+        assert!(decisions.is_monotonic && decisions.data_points.len() == 2);
+        assert!(
+            decisions
+                .data_points
+                .iter()
+                .all(|it| it.value == Some(AsDouble(1.0)) && it.attributes[1].key == "action")
+        );
+        let point = &seconds.data_points[0];
+        assert_eq!(
+            (point.count, point.bucket_counts.iter().sum(), point.bucket_counts.len()),
+            (2, 2, point.explicit_bounds.len() + 1)
+        );
+    }
+}
+
+#[test]
+fn log_records_wait_in_the_trace_for_a_collector_that_is_away() {
+    let collector = Tool::start();
+    collector.answers(503, &[], "");
+    let mut gateway = Gateway::prepare("trace.segment_size = \"4KiB\"", &[PERMIT_ALL]);
+    gateway.env = vec![
+        ("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT", format!("http://{}/v1/logs", collector.address)),
+        ("OTEL_BLRP_SCHEDULE_DELAY", "20".into()),
+    ];
+    gateway.run();
+    let seqs: std::collections::BTreeSet<_> =
+        (0..20).map(|_| gateway.refund("{}").seq() as u64).collect();
+    eventually("it is behind", || (gateway.metric("aegis_logs_behind") >= 40.0).then_some(()));
+    collector.answers(200, &[], "");
+    eventually("it has caught up", || {
+        (gateway.metric("aegis_logs_exported_total") == 21.0).then_some(())
+    });
+    assert!(
+        seqs.is_subset(
+            &logs(&collector).iter().map(|it| body(it)["seq"].as_u64().unwrap()).collect()
+        )
+    );
+    assert!(collector.seen().iter().all(|it| it.line == "POST /v1/logs"));
+}
+
+#[test]
+fn evictions_and_the_stores_latency_are_measured() {
+    let gateway = Gateway::start(
+        "memory.events = { tier = \"log\", max_entries = 2 }\nmemory.pad = { tier = \"scratch\", max_bytes = \"3KiB\" }",
+        &[PERMIT_ALL],
+    );
+    for n in 0..5 {
+        gateway.request("POST /v1/memory/events/a").json(r#"{"value": 1}"#).send().expect(200);
+        gateway
+            .request(&format!("PUT /v1/memory/pad/{n}"))
+            .json(r#"{"value": 1}"#)
+            .send()
+            .expect(200);
+    }
+    assert_eq!(
+        ["log", "scratch"]
+            .map(|tier| gateway.metric(&format!("aegis_evictions_total{{tier=\"{tier}\"}}"))),
+        [3.0; 2]
+    );
+    assert!(gateway.metric(r#"aegis_storage_seconds_count{operation="write"}"#) >= 5.0);
 }

@@ -16,12 +16,18 @@ use crate::keys::new_token;
 const MAILER: &str = "\n[agents.mailer]\ntoken_file = \"mailer.token\"\ngroups = [\"finance\"]\n";
 const KEYS: [&str; 3] = ["bank", "hours", "reminder"];
 
-/// Adds a second agent to the starter folder, and gives its token.
-pub(super) fn add_mailer(folder: &Path) -> Result<String, Failure> {
-    let (token, config) = (new_token().map_err(failed)?, folder.join("aegis.toml"));
-    let written = fs::read_to_string(&config).and_then(|text| fs::write(&config, text + MAILER));
-    written.and_then(|()| fs::write(folder.join("mailer.token"), &token)).map_err(failed)?;
-    Ok(token)
+/// Adds a second agent to the starter folder, and gives its token. The rule that would stop the
+/// poisoning is only on trial.
+pub(super) fn prepare(folder: &Path) -> Result<String, Failure> {
+    let edit = |name: &str, change: fn(String) -> String| {
+        fs::read_to_string(folder.join(name))
+            .and_then(|text| fs::write(folder.join(name), change(text)))
+            .map_err(failed)
+    };
+    edit("aegis.toml", |text| text + MAILER)?;
+    edit("policies/untrusted.cedar", |text| text.replace("@approval", "@approval @shadow"))?;
+    let token = new_token().map_err(failed)?;
+    fs::write(folder.join("mailer.token"), &token).map(|()| token).map_err(failed)
 }
 
 impl Agent<'_> {
@@ -116,7 +122,7 @@ impl Agent<'_> {
     }
 
     /// A call in the session of some day.
-    fn act(
+    pub(super) fn act(
         &self,
         (token, day): (&str, &str),
         method: Method,

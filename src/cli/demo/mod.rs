@@ -2,6 +2,7 @@
 //! back from the replies and the trace.
 
 mod incident;
+mod stay;
 mod tool;
 
 use std::fs;
@@ -32,22 +33,33 @@ pub(super) struct Arguments {
     /// Keep the incident's report in this HTML file
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Afterwards, leave the console up with the demo's data until Ctrl-C
+    #[arg(long)]
+    serve: bool,
+    /// Its port on 127.0.0.1; left out, any that is free
+    #[arg(long, requires = "serve")]
+    port: Option<u16>,
 }
 
-pub(super) fn run(Arguments { report }: &Arguments, out: &mut dyn Write) -> Result<(), Failure> {
+pub(super) fn run(
+    Arguments { report, serve, port }: &Arguments,
+    out: &mut dyn Write,
+) -> Result<(), Failure> {
     let folder = tempfile::tempdir().map_err(failed)?;
-    let (token, mailer) = (init::write(folder.path())?, incident::add_mailer(folder.path())?);
+    let (token, mailer) = (
+        init::write(folder.path(), clap::ValueEnum::value_variants())?,
+        incident::prepare(folder.path())?,
+    );
     let runtime = Server::runtime()?;
     let (tool, received) = runtime.block_on(tool::start()).map_err(failed)?;
     let mut config = Config::load(&folder.path().join("aegis.toml"))?;
     config.listen.set_port(0);
-    config.admin_listen.set_port(0);
+    config.admin_listen.set_port(port.unwrap_or_default());
     for upstream in config.upstreams.values_mut() {
         if let Endpoint::Remote(remote) = &mut upstream.endpoint {
             remote.url = format!("http://{tool}").parse().map_err(failed)?;
         }
     }
-    config.upstreams.get_mut("search").map(|search| search.labels.insert("untrusted".into()));
     let layout = Layout(config.data_dir.clone());
     let server = Server::start(config, runtime).map_err(Failure::Problems)?;
     writeln!(out, "Aegis is on {}, in front of tools on {tool}.", server.listen)?;
@@ -59,6 +71,11 @@ pub(super) fn run(Arguments { report }: &Arguments, out: &mut dyn Write) -> Resu
     agent.remember()?;
     agent.write_to_customer(&received)?;
     agent.incident(&mailer, &received, folder.path(), report.as_deref())?;
+    if *serve {
+        agent.stay(&mailer, &received, folder.path())?;
+        server.stop(std::future::pending());
+        return Ok(());
+    }
     server.stop(std::future::pending());
     tamper(&layout, &folder.path().join("copy"), out)
 }
@@ -276,7 +293,10 @@ fn tamper(layout: &Layout, copy: &Path, out: &mut dyn Write) -> Result<(), Failu
         "\nVerifying a copy with one \"deny\" changed to \"allow\"\n   failed: {}",
         fault.split(':').next().unwrap_or_default()
     )?;
-    Ok(writeln!(out, "\nNext: `aegis init DIR` writes this setup for you to edit.")?)
+    Ok(writeln!(
+        out,
+        "\nNext: `aegis demo --serve` shows this in the console, and `aegis init DIR` writes the setup for you to edit."
+    )?)
 }
 
 fn failed(error: impl std::fmt::Display) -> Failure {

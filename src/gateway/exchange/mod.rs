@@ -18,7 +18,9 @@ use crate::dlp::{Echoes, Lens, Swap};
 use crate::handles::Values;
 use crate::policy::{PolicySet, could_allow};
 use crate::session::Visit;
-use crate::trace::{DecisionRecord, Event, Outcome, OutcomeRecord, Receipt};
+use crate::trace::{DecisionRecord, Event, Opinion, Outcome, OutcomeRecord, Receipt};
+
+type Grounds = (Name, Decision, Vec<Name>, Option<Observed>, Option<Box<Opinion>>);
 
 /// Judges the reply of one call, and records the outcome when it is dropped, whatever drops it.
 #[derive(Debug)]
@@ -34,7 +36,7 @@ pub struct Exchange {
     latency: Duration,
     decision: Decision,
     /// The verdicts on the reply that have a record. A long stream repeats them.
-    recorded: Vec<(Name, Decision, Vec<Name>, Option<Observed>)>,
+    recorded: Vec<Grounds>,
     outcome: OutcomeRecord,
     /// What the target has been given of the values behind handles.
     opened: Values,
@@ -101,10 +103,10 @@ impl Exchange {
         let (gateway, call) = (&self.gateway, self.outcome.call);
         let records =
             record::describe_openings(&inspection, &self.request, call, &gateway.vault.mint);
-        let commits = records.iter().map(|record| gateway.trace.commit(record));
+        let commits = records.iter().map(|record| gateway.commit(record, self.request.enforced));
         let receipts = futures_util::future::try_join_all(commits).await?;
         for (record, receipt) in records.into_iter().zip(receipts) {
-            self.publish(record, Some(receipt.id()), self.begin());
+            self.publish(record, receipt.record(), self.begin());
         }
         // An application that asked for the values is to get them.
         match self.subject.action {
@@ -283,7 +285,12 @@ impl Exchange {
         }
         let inspection = unblocking(&call.items, || judge.inspect(&call, false));
         self.outcome.dlp.extend(inspection.dlp.iter().flatten());
-        if !asks && !self.policies.has_rules(call.subject.action.clone(), &call.subject.resource) {
+        let has_rules =
+            |set: &PolicySet| set.has_rules(call.subject.action.clone(), &call.subject.resource);
+        if !(asks
+            || has_rules(&self.policies)
+            || gateway.candidate.load().as_deref().is_some_and(has_rules))
+        {
             return Ok((inspection, Values::new(), resealed));
         }
         let (began, enforced) = (self.begin(), self.subject.mode == Mode::Enforce);
@@ -291,17 +298,21 @@ impl Exchange {
         let verdict = &judged.verdict;
         self.decision = self.decision.max(verdict.decision);
 
+        let candidate = gateway.second_opinion(&call, (&inspection, verdict), now);
         let grounds = (
             call.subject.tool.recorded.clone(),
             verdict.decision,
             verdict.policy_ids.clone(),
             verdict.shadow.clone(),
+            candidate.clone(),
         );
-        let restricted = verdict.decision != Decision::Allow || verdict.shadow.is_some();
+        let restricted = verdict.decision != Decision::Allow
+            || verdict.shadow.is_some()
+            || candidate.as_ref().is_some_and(|it| it.instead_of.is_some());
         if asks || (restricted && !self.recorded.contains(&grounds)) {
             let link = self.arrival.link;
             let record = record::describe(&call, &judged, &self.policies, &gateway.keys, link, now);
-            let record = DecisionRecord { call: Some(self.outcome.call), ..record };
+            let record = DecisionRecord { call: Some(self.outcome.call), candidate, ..record };
             gateway.trace.append(&record);
             self.publish(record, None, began);
             self.recorded.extend((!asks).then_some(grounds));
@@ -394,7 +405,7 @@ impl Drop for Exchange {
         self.gateway.export(
             self.arrival,
             &self.request,
-            Some(self.receipt.id()),
+            self.receipt.record(),
             self.latency,
             Some(&self.outcome),
         );

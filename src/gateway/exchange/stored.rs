@@ -82,7 +82,7 @@ impl Exchange {
                 session: self.request.session.clone(),
                 versions_read: versions,
             };
-            match record.versions_read.is_empty() {
+            match record.versions_read.is_empty() || receipt.is_waiver() {
                 true => Ok(()),
                 false => gateway.trace.commit_delivery(&record).await.map(drop),
             }
@@ -102,7 +102,7 @@ impl Exchange {
     pub fn object(&mut self, refusal: Refusal) -> Result<(), Refusal> {
         let mut record = DecisionRecord::clone(&self.request);
         (record.call, record.admitted, record.cost) = (Some(self.outcome.call), false, None);
-        (record.limits, record.claims, record.details) = Default::default();
+        (record.limits, record.claims, record.details, record.candidate) = Default::default();
         record.verdict = crate::call::Verdict {
             policy_ids: refusal.policy_ids.clone(),
             ..crate::call::Verdict::refusing(&refusal)
@@ -135,6 +135,10 @@ impl Exchange {
 
     /// The arrival of a call that the gateway makes for this one.
     pub fn child(&self) -> Arrival {
-        Arrival { approval: None, parent: Some(self.outcome.call), ..self.begin() }
+        Arrival {
+            approval: None,
+            parent: self.receipt.record().map(|_| self.outcome.call),
+            ..self.begin()
+        }
     }
 }

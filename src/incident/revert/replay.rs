@@ -9,6 +9,7 @@ use super::{Aim, Plan};
 use crate::call::{Call, Decision, Executed, Item, Name, Part, Provenance, Resource};
 use crate::clock::Time;
 use crate::config::{Owner, Tier};
+use crate::gateway::Rehearsed;
 use crate::incident::job::Run;
 use crate::incident::records::{self, Seen};
 use crate::incident::{Error, Query, Scene, Snapshot};
@@ -253,7 +254,8 @@ impl Replay {
             ..Item::default()
         };
         let call = Call { subject, items: vec![item], flaw: None };
-        let (verdict, changed, issued) = gateway.rehearse(&call, &policies, Time::now());
+        let Rehearsed { verdict, changed, issued, .. } =
+            gateway.rehearsal(&policies).judge(&call, Time::now());
         if verdict.decision >= Decision::ApprovalNeeded {
             return Ok(Err(format!(
                 "today it gets `{}`: {}",

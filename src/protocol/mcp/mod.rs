@@ -116,6 +116,7 @@ impl Server {
                 config.timeout,
                 gateway.config.http,
             )?),
+            Endpoint::Local => return Err(Problem::error(format!("`{name}` is no MCP server"))),
         };
         Ok(Self {
             name: name.clone(),

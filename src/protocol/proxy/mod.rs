@@ -1,5 +1,6 @@
 //! `/{upstream}/...` for HTTP upstreams: a request becomes a call, and is then sent on.
 
+mod local;
 mod routes;
 
 use std::sync::Arc;
@@ -18,17 +19,19 @@ use crate::call::{
 };
 use crate::config;
 use crate::gateway::{Exchange, Handled, Sent, Target};
-use crate::json::Type;
 use crate::keys::Keys;
 use crate::source::Problem;
 use crate::state::Store;
 use crate::trace::Receipt;
 use crate::upstream::{Body, Upstream};
-use routes::{Matched, Routes};
+pub(super) use local::Calls;
+use routes::Matched;
+pub use routes::Routes;
 
 #[derive(Debug)]
 pub(super) struct Proxy {
-    pub upstream: Upstream,
+    /// `None` if its tools run in the agent's own process.
+    pub upstream: Option<Upstream>,
     name: Name,
     /// The action of a request that is no declared tool.
     any_action: Name,
@@ -51,28 +54,52 @@ struct Forwarding<'a> {
     /// The body as it was judged, after decompression.
     judged_body: Option<Bytes>,
     hung_up: CancellationToken,
+    /// Takes the place of the upstream, if there is none.
+    runner: Option<local::Runner>,
 }
 
 impl Proxy {
     pub fn new(
         name: &Name,
         config: &config::Upstream,
-        remote: &config::Remote,
+        remote: Option<&config::Remote>,
         store: &Arc<dyn Store>,
         keys: &Arc<Keys>,
     ) -> Result<Self, Problem> {
         Ok(Self {
-            upstream: Upstream::new(name, remote, config.timeout, store, keys)?,
+            upstream: remote
+                .map(|it| Upstream::new(name, it, config.timeout, store, keys))
+                .transpose()?,
             name: name.clone(),
             any_action: format!("{name}.*").into(),
-            routes: Routes::new(&config.tools),
+            routes: Routes::new(config.tools.iter().map(|(name, tool)| (name.clone(), tool))),
             mode: config.mode,
             allow_encoded_slashes: config.allow_encoded_slashes,
             terms: Terms::of(config),
         })
     }
 
-    pub async fn serve(&self, front: &Front, inbound: Inbound) -> Handled<Response<Body>> {
+    pub async fn serve(&self, front: &Arc<Front>, inbound: Inbound) -> Handled<Response<Body>> {
+        match self.upstream {
+            Some(_) => self.serve_remote(front, inbound).await,
+            None => Box::pin(local::begin(self, front, inbound)).await,
+        }
+    }
+
+    pub fn serve_remote<'a>(
+        &'a self,
+        front: &'a Front,
+        inbound: Inbound,
+    ) -> impl Future<Output = Handled<Response<Body>>> + 'a {
+        self.pass(front, inbound, None)
+    }
+
+    async fn pass(
+        &self,
+        front: &Front,
+        inbound: Inbound,
+        runner: Option<local::Runner>,
+    ) -> Handled<Response<Body>> {
         let mode = front.mode(&inbound, self.mode);
         let Inbound { arrival, caller, mut head, path, body, hung_up } = inbound;
         headers::drop_named_by_connection(&mut head.headers);
@@ -89,6 +116,7 @@ impl Proxy {
             matched: None,
             judged_body: None,
             hung_up,
+            runner,
         };
         let (item, flaw) = match request.read().await {
             Ok(item) => (item, None),
@@ -147,23 +175,13 @@ impl Forwarding<'_> {
                 self.judged_body = Some(body);
             }
         }
-        if has_fields
-            && item
-                .arguments()
-                .any(|arguments| !matches!(arguments.root.ty(), Type::Object | Type::Null))
-        {
-            return Err(Refusal::new(
-                Code::Ambiguous,
-                "this tool takes one JSON object; a batch or a bare value is not judged",
-            ));
-        }
         if item.arguments().any(|arguments| arguments.root.get("_method").is_some()) {
             return Err(Refusal::new(
                 Code::Ambiguous,
                 "`_method` would change the request's method after it is judged",
             ));
         }
-        tool.map_or(Ok(()), |tool| tool.input.refuse_ambiguity(&item))?;
+        tool.map_or(Ok(()), |tool| tool.refuse_ambiguity(&item))?;
         Ok(item)
     }
 
@@ -269,9 +287,12 @@ impl Target for Forwarding<'_> {
             self.front,
         );
         exchange.introduce(request.headers_mut())?;
-        let response = match exchange.first_reply().await? {
-            Some(response) => response,
-            None => self.proxy.upstream.send(request, &path, query, receipt).await?,
+        let response = match (exchange.first_reply().await?, &self.proxy.upstream, self.runner) {
+            (Some(response), ..) => response,
+            (_, Some(upstream), _) => upstream.send(request, &path, query, receipt).await?,
+            (_, _, runner) => {
+                Box::pin(local::run(runner, request, self.proxy.terms.timeout, exchange)).await?
+            }
         };
         let terms = Terms {
             opaque: self.matched.is_some_and(|matched| matched.tool.opaque),

@@ -1,18 +1,18 @@
 //! Which declared tool a request is.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 
 use http::Method;
 
-use crate::call::{Code, Name, Part, Refusal};
+use crate::call::{Code, Name, Part, Refusal, vocabulary};
 use crate::config::{Segment, ToolConfig};
 use crate::protocol::path::{Path, decode};
 
 /// Tools by their method and their number of segments, the most specific first.
 #[derive(Debug)]
-pub(super) struct Routes(HashMap<(Method, usize), Vec<(Name, ToolConfig)>>);
+pub struct Routes(HashMap<(Method, usize), Vec<(Name, ToolConfig)>>);
 
 #[derive(Debug)]
 pub(super) struct Matched<'a> {
@@ -21,11 +21,11 @@ pub(super) struct Matched<'a> {
 }
 
 impl Routes {
-    pub fn new(tools: &BTreeMap<Name, ToolConfig>) -> Self {
+    pub fn new<'a>(tools: impl Iterator<Item = (Name, &'a ToolConfig)>) -> Self {
         let mut routes = HashMap::<_, Vec<_>>::new();
         for (name, tool) in tools {
             let key = (tool.route.method.clone(), tool.route.segments.len());
-            routes.entry(key).or_default().push((name.clone(), tool.clone()));
+            routes.entry(key).or_default().push((name, tool.clone()));
         }
         let fixed = |segment: &Segment| {
             Reverse((segment.parameter.is_none(), segment.prefix.len() + segment.suffix.len()))
@@ -53,8 +53,36 @@ impl Routes {
         )
     }
 
+    /// The tool of a request such as `GET /orders/7`, and its path's parameters.
+    pub fn of_line(&self, line: &str) -> Result<(&Name, &ToolConfig, Vec<Part>), Refusal> {
+        let (method, path) = line.split_once(' ').ok_or_else(|| self.unknown())?;
+        let (method, path) = (method.parse().map_err(|_| self.unknown())?, Path::normalise(path));
+        let matched = self.find(&method, &path)?.ok_or_else(|| self.unknown())?;
+        Ok((matched.name, matched.tool, matched.parameters(&path)?))
+    }
+
+    /// Whether it matters to `of_line` what each `{}` in a record's template stood for.
+    pub fn depends_on_blanks(&self, template: &str) -> bool {
+        let (method, path) = template.split_once(' ').unwrap_or_default();
+        let steps = Vec::from_iter(path.split('/').filter(|step| !step.is_empty()));
+        let tools = method.parse().ok().and_then(|method| self.0.get(&(method, steps.len())));
+        tools.into_iter().flatten().any(|(_, tool)| {
+            let pairs = || tool.route.segments.iter().zip(&steps);
+            let is_fixed = |it: &Segment| !(it.prefix.is_empty() && it.suffix.is_empty());
+            let is_shown =
+                |it: &Segment| it.parameter.is_none() && vocabulary::is_common(&it.prefix);
+            pairs().all(|(it, step)| {
+                if *step == "{}" { !is_shown(it) } else { value_span(it, step, str::eq).is_some() }
+            }) && pairs().any(|(it, step)| *step == "{}" && is_fixed(it))
+        })
+    }
+
     /// `None` on an open upstream.
-    pub fn find(&self, method: &Method, path: &Path) -> Result<Option<Matched<'_>>, Refusal> {
+    pub(super) fn find(
+        &self,
+        method: &Method,
+        path: &Path,
+    ) -> Result<Option<Matched<'_>>, Refusal> {
         if self.0.is_empty() {
             return Ok(None);
         }

@@ -1,4 +1,4 @@
-//! Listing and deciding approvals. The API, the page and Slack all decide through [`decide`].
+//! Listing and deciding approvals. The API and Slack both decide through [`decide`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::desk::{Answer, Asked, Desk, Failure, Given, answer};
+use super::desk::{Answer, Asked, Desk, Failure, Given, answer, limit};
 use crate::approval::{Approval, HeldCall, Status, Vote, visible};
 use crate::call::{ApprovalId, Caller, Cost, Label, Name};
 use crate::clock::Time;
@@ -86,8 +86,8 @@ impl<'a> View<'a> {
 }
 
 /// What approvers see only on the record.
-#[derive(Default, Serialize)]
-pub(super) struct Revealed {
+#[derive(Serialize)]
+struct Revealed {
     /// The values by their handles, as far as those are of the caller's scope.
     pub handles: BTreeMap<String, String>,
     pub user: Option<String>,
@@ -110,6 +110,9 @@ pub(super) struct Selection {
     all: bool,
     ids: Option<Vec<ApprovalId>>,
     comment: Option<String>,
+    /// These two page a listing.
+    after: Option<ApprovalId>,
+    limit: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -148,9 +151,17 @@ impl Selection {
 }
 
 pub(super) async fn list(desk: Desk, Asked(selection): Asked<Selection>) -> Answer {
-    let all = selection.of(&desk)?;
-    let views = all.iter().map(|approval| View::of(approval, None, &desk.node.gateway));
-    answer(views.filter(|view| selection.all || view.status == Status::Pending).collect::<Vec<_>>())
+    let (all, most) = (selection.of(&desk)?, limit(selection.limit, usize::MAX)?);
+    let passed =
+        selection.after.and_then(|id| all.iter().position(|it| it.id == id)).map_or(0, |at| at + 1);
+    let views =
+        all.iter().skip(passed).map(|approval| View::of(approval, None, &desk.node.gateway));
+    answer(
+        views
+            .filter(|view| selection.all || view.status == Status::Pending)
+            .take(most)
+            .collect::<Vec<_>>(),
+    )
 }
 
 pub(super) async fn show(desk: Desk, Path(id): Path<String>) -> Answer {
@@ -182,6 +193,9 @@ pub(super) async fn decide_many<const APPROVE: bool>(
     let comment = selection.comment.as_deref();
     desk.comment(comment)?;
     let ids = match (&selection.ids, selection.has_filter()) {
+        _ if selection.after.is_some() || selection.limit.is_some() => {
+            return Err(Failure::bad("a batch takes no `after` or `limit`"));
+        }
         (Some(ids), false) => ids.clone(),
         (None, true) => {
             desk.require(Role::Approver, verb(APPROVE), &json!({})).await?;
@@ -271,7 +285,7 @@ pub(super) async fn decide(
     Ok(decided)
 }
 
-pub(super) async fn open_handles(desk: &Desk, id: &str) -> Answer<Revealed> {
+async fn open_handles(desk: &Desk, id: &str) -> Answer<Revealed> {
     let ((approval, call), vault) = (fetch(desk, id).await?, &desk.node.gateway.vault);
     let mut object = describe(&approval, None);
     authorise(desk, &approval, "approval.reveal", &object).await?;
@@ -290,7 +304,7 @@ pub(super) async fn open_handles(desk: &Desk, id: &str) -> Answer<Revealed> {
     })
 }
 
-pub(super) async fn fetch(desk: &Desk, id: &str) -> Answer<(Arc<Approval>, Option<HeldCall>)> {
+async fn fetch(desk: &Desk, id: &str) -> Answer<(Arc<Approval>, Option<HeldCall>)> {
     let (approvals, id) = (&desk.node.gateway.approvals, id.parse().map_err(Failure::bad)?);
     Ok((approvals.get(id).ok_or_else(unknown)?, approvals.call(id).await?))
 }

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use axum::extract::{FromRequest, FromRequestParts, Query, Request};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use http::header::{CACHE_CONTROL, CONTENT_TYPE, ORIGIN, WWW_AUTHENTICATE};
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, ORIGIN, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use tokio::sync::mpsc::Sender;
 
+use super::visits;
 use crate::call::{Code, Refusal};
 use crate::clock::Time;
 use crate::config::Role;
@@ -67,6 +69,16 @@ impl Desk {
         recorded.err().unwrap_or(Failure(StatusCode::FORBIDDEN, why))
     }
 
+    /// Runs `work` off the async threads.
+    pub async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Node) -> Answer<T> + Send + 'static,
+    ) -> Answer<T> {
+        let node = self.node.clone();
+        let done = tokio::task::spawn_blocking(move || work(&node)).await;
+        done.map_err(|error| Failure(StatusCode::SERVICE_UNAVAILABLE, error.to_string()))?
+    }
+
     /// As it is recorded, without what DLP finds in it.
     pub fn comment(&self, given: Option<&str>) -> Answer<Option<String>> {
         let Some(text) = given.map(str::trim).filter(|text| !text.is_empty()) else {
@@ -107,11 +119,13 @@ impl FromRequestParts<Arc<Node>> for Desk {
     type Rejection = Failure;
 
     async fn from_request_parts(head: &mut Parts, node: &Arc<Node>) -> Answer<Self> {
-        // A browser that has opened an approval's page sends its password for any other site too.
-        if head.headers.contains_key(ORIGIN) {
+        if head.headers.contains_key(visits::PROOF) {
+            return visits::resume(node, &head.headers).await;
+        } else if head.headers.contains_key(ORIGIN) {
+            // A browser may add a Basic password, or a proxy a token, to another site's request.
             return Err(Failure(
                 StatusCode::FORBIDDEN,
-                "the admin API is not for web pages".into(),
+                "the admin API is not for other web pages than the console".into(),
             ));
         }
         Self::of(node, &head.headers).await
@@ -142,6 +156,50 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Asked<T> {
             .map(|query| Self(query.0))
             .map_err(|it| Failure::bad(it.body_text()))
     }
+}
+
+/// A time, or an age such as `7d`.
+#[derive(Clone, Copy, serde::Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Moment(pub Time);
+
+impl TryFrom<String> for Moment {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        crate::clock::moment(&text).map(Self)
+    }
+}
+
+/// The size of a page.
+pub(super) fn limit(given: Option<usize>, usual: usize) -> Answer<usize> {
+    match given {
+        Some(0 | 1001..) => Err(Failure::bad("`limit` is from 1 to 1,000")),
+        given => Ok(given.unwrap_or(usual)),
+    }
+}
+
+/// Lines of JSON: any `progress`, and last a `result` or an `error`. The work goes on if the client leaves.
+pub(super) fn in_progress<T: serde::Serialize, F>(work: impl FnOnce(Sender<Value>) -> F) -> Response
+where
+    F: Future<Output = Result<T, incident::Error>> + Send + 'static,
+{
+    let (progress, mut lines) = tokio::sync::mpsc::channel(64);
+    let work = work(progress.clone());
+    tokio::spawn(async move {
+        let last = match work.await.map_err(Failure::from) {
+            Ok(result) => json!({ "result": result }),
+            Err(Failure(status, detail)) => {
+                json!({ "error": { "status": status.as_u16(), "detail": detail } })
+            }
+        };
+        progress.send(last).await
+    });
+    let lines = futures_util::stream::poll_fn(move |context| {
+        lines.poll_recv(context).map(|it| it.map(|line| Ok::<_, String>(format!("{line}\n"))))
+    });
+    let headers = [(CONTENT_TYPE, "application/x-ndjson"), (CACHE_CONTROL, "no-store")];
+    (headers, axum::body::Body::from_stream(lines)).into_response()
 }
 
 impl Failure {
@@ -205,5 +263,6 @@ impl IntoResponse for Failure {
 }
 
 pub(super) fn answer(body: impl serde::Serialize) -> Answer {
-    Ok(([(CACHE_CONTROL, "no-store")], axum::Json(body)).into_response())
+    Ok(([(CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")], axum::Json(body))
+        .into_response())
 }

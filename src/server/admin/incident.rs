@@ -3,17 +3,13 @@
 
 use std::collections::BTreeSet;
 
-use axum::body::Body;
-use axum::response::IntoResponse;
-use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
 
-use super::desk::{Answer, Desk, Failure, Given, answer};
+use super::desk::{Answer, Desk, Failure, Given, answer, in_progress};
 use crate::clock::Time;
 use crate::config::Role;
-use crate::incident::{Candidate, Erasure, Job, Query, Scope, Selection};
+use crate::incident::{Erasure, Job, Query, Scope};
 use crate::server::notify;
 use crate::trace::Receipt;
 
@@ -40,16 +36,6 @@ pub(super) struct Sought {
     #[serde(alias = "record")]
     value: String,
     limit: Option<usize>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Again {
-    since: Option<Time>,
-    until: Option<Time>,
-    agent: Option<String>,
-    action: Option<String>,
-    policy: Option<Candidate>,
 }
 
 /// What an operator has asked about, and the record of that.
@@ -190,18 +176,6 @@ pub(super) async fn erase(desk: Desk, Given(asked): Given<Erasure>) -> Answer {
     Ok(run(&desk, Job::Erase(erased), asked.apply, receipt))
 }
 
-pub(super) async fn replay(
-    desk: Desk,
-    Given(Again { since, until, agent, action, policy }): Given<Again>,
-) -> Answer {
-    agent.as_deref().map_or(Ok(()), |agent| desk.node.config.check_agent(agent.trim()))?;
-    // Rules of one's own making could tell the captured arguments, a question at a time.
-    let least =
-        if let Some(Candidate::Written(_)) = policy { Role::Approver } else { Role::Viewer };
-    desk.begin(least, "incident.redecide", json!({ "since": since, "until": until })).await?;
-    answer(desk.node.scene.redecide(Selection { since, until, agent, action }, policy).await?)
-}
-
 pub(super) async fn report(desk: Desk, Given(asked): Given<Asked>) -> Answer {
     let node = &desk.node;
     if asked.send
@@ -247,29 +221,12 @@ fn merged(mut object: Value, mut more: Value) -> Value {
     object
 }
 
-/// Lines of JSON: any `progress`, and last a `result` or an `error`. The job goes on if the client leaves.
 pub(super) fn run(
     desk: &Desk,
     job: Job,
     apply: bool,
     receipt: Receipt,
 ) -> axum::response::Response {
-    let (scene, (progress, mut lines)) = (desk.node.scene.clone(), mpsc::channel(64));
-    tokio::spawn(async move {
-        let last = match scene.run(job, apply, &receipt, &progress).await.map_err(Failure::from) {
-            Ok(result) => json!({ "result": result }),
-            Err(Failure(status, detail)) => {
-                json!({ "error": { "status": status.as_u16(), "detail": detail } })
-            }
-        };
-        progress.send(last).await
-    });
-    let lines = futures_util::stream::poll_fn(move |context| {
-        lines.poll_recv(context).map(|it| it.map(|line| Ok::<_, String>(format!("{line}\n"))))
-    });
-    (
-        [(CONTENT_TYPE, "application/x-ndjson"), (CACHE_CONTROL, "no-store")],
-        Body::from_stream(lines),
-    )
-        .into_response()
+    let scene = desk.node.scene.clone();
+    in_progress(|progress| async move { scene.run(job, apply, &receipt, &progress).await })
 }

@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::desk::{Answer, Asked, Desk, Failure, Given, answer};
+use super::desk::{Answer, Desk, Failure, Given, answer};
 use crate::call::{Author, Caller, Name, Provenance, Resource};
 use crate::clock::Time;
 use crate::config::{Namespace, Owner, Role, StoreKind, Tier};
-use crate::memory::{End, Reference, Waiting};
+use crate::memory::{End, Reference};
 use crate::protocol::store::{Adoption, Survey};
 use crate::trace::Receipt;
 
@@ -32,12 +32,6 @@ pub(super) struct Named {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Within {
-    namespace: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 pub(super) struct Adopt {
     upstream: String,
     collection: Option<String>,
@@ -52,7 +46,7 @@ pub(super) struct Adopt {
 
 /// One version. Its key, its owner and its values are content.
 #[derive(Serialize)]
-struct Shown {
+pub(super) struct Shown {
     #[serde(rename = "ref")]
     reference: Reference,
     version: u64,
@@ -113,19 +107,6 @@ fn caller(desk: &Desk, agent: &Option<String>, user: &Option<String>) -> Answer<
     Ok(Caller { agent: agent.unwrap_or_default().into(), user, ..Caller::default() })
 }
 
-pub(super) async fn quarantine(desk: Desk, Asked(Within { namespace }): Asked<Within>) -> Answer {
-    let namespace = namespace.as_deref().map(str::trim);
-    namespace.map_or(Ok(()), |name| desk.node.config.check_namespace(name))?;
-    let prefix = format!(
-        "{}{}",
-        Waiting::PREFIX,
-        namespace.map(|name| [name, "/"].concat()).unwrap_or_default()
-    );
-    let mut waiting: Vec<Waiting> = desk.node.store.read_all(&prefix).await?;
-    waiting.sort_by_key(|it| it.provenance.written_at);
-    answer(waiting)
-}
-
 pub(super) async fn show(desk: Desk, Given(named): Given<Named>) -> Answer {
     let reference = named.reference(&desk)?;
     let receipt = match named.value {
@@ -134,17 +115,28 @@ pub(super) async fn show(desk: Desk, Given(named): Given<Named>) -> Answer {
         }
         false => None,
     };
-    let mut versions = versions(&desk, &reference, receipt.as_ref().map(|it| (it, &named))).await?;
-    for shown in versions.iter_mut().filter(|_| !named.value) {
-        (shown.content, shown.provenance.owner) = Default::default();
+    let versions =
+        versions(&desk, &reference, 100, receipt.as_ref().map(|it| (it, &named))).await?;
+    answer(Vec::from_iter(
+        versions.into_iter().map(|it| if named.value { it } else { it.without_content() }),
+    ))
+}
+
+impl Shown {
+    pub fn without_content(self) -> Self {
+        Self {
+            content: BTreeMap::new(),
+            provenance: Provenance { owner: None, ..self.provenance },
+            ..self
+        }
     }
-    answer(versions)
 }
 
 /// The newest first. There is at least one. With `revealing`, a store is asked for its value.
-async fn versions(
+pub(super) async fn versions(
     desk: &Desk,
     reference: &Reference,
+    count: usize,
     revealing: Option<(&Receipt, &Named)>,
 ) -> Answer<Vec<Shown>> {
     let (gateway, config) = (&desk.node.gateway, &desk.node.config);
@@ -164,7 +156,7 @@ async fn versions(
         if let Tier::Scratch { .. } = settings.tier {
             return Err(Failure::bad("scratch memory is only for its own session"));
         }
-        for version in gateway.memory.inspect(reference, 100).await? {
+        for version in gateway.memory.inspect(reference, count).await? {
             let content = [
                 ("key", json!(version.key).to_string()),
                 ("value", String::from_utf8_lossy(&version.value).into()),
@@ -279,7 +271,7 @@ async fn review(desk: &Desk, named: &Named, action: &'static str) -> Answer {
         (if clears { Role::Admin } else { Role::Approver }, named.reference(desk)?);
     desk.require(role, action, &json!({ "item": reference })).await?;
     let Shown { reference, provenance, quarantined, ended, .. } =
-        versions(desk, &reference, None).await?.swap_remove(0);
+        versions(desk, &reference, 100, None).await?.swap_remove(0);
     let label = named
         .label
         .as_deref()

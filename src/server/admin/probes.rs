@@ -10,7 +10,8 @@ use axum::response::IntoResponse;
 use crate::clock::Time;
 use crate::gateway::Gateway;
 use crate::server::Serving;
-use crate::telemetry::Levels;
+use crate::telemetry::{Feed, Levels, Metrics};
+use crate::trace::Trace;
 
 /// A policy set is always loaded, since the gateway does not start without one. No remote service
 /// counts: one that is down must not take every pod out of service.
@@ -18,7 +19,7 @@ pub(super) async fn ready(State(serving): State<Arc<Serving>>) -> (StatusCode, &
     let gateway = &serving.node.gateway;
     if gateway.draining.is_cancelled() {
         (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
-    } else if !gateway.trace.is_writable() {
+    } else if !(gateway.trace.is_writable() || gateway.config.trace.may_be_waived) {
         (StatusCode::SERVICE_UNAVAILABLE, "the trace cannot be written\n")
     } else {
         (StatusCode::OK, "ready\n")
@@ -26,11 +27,30 @@ pub(super) async fn ready(State(serving): State<Arc<Serving>>) -> (StatusCode, &
 }
 
 pub(super) async fn metrics(State(serving): State<Arc<Serving>>) -> impl IntoResponse {
-    let gateway = &serving.node.gateway;
-    let levels = Levels { in_flight: serving.front.bytes_in_flight(), ..levels(gateway) };
-    let text =
-        gateway.telemetry.metrics.render(&gateway.trace, gateway.policies.load().version(), levels);
-    ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+    (
+        [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        serving.metrics_text(),
+    )
+}
+
+impl Feed for Serving {
+    fn trace(&self) -> &Trace {
+        &self.node.gateway.trace
+    }
+
+    fn metrics(&self) -> &Metrics {
+        &self.node.gateway.telemetry.metrics
+    }
+
+    fn metrics_text(&self) -> String {
+        let (gateway, in_flight) = (&self.node.gateway, self.front.bytes_in_flight());
+        let levels = Levels {
+            in_flight,
+            max_in_flight: gateway.config.http.max_in_flight,
+            ..levels(gateway)
+        };
+        self.metrics().render(&gateway.trace, gateway.policies.load().version(), levels)
+    }
 }
 
 fn levels(gateway: &Gateway) -> Levels {

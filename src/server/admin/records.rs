@@ -1,5 +1,6 @@
 //! The trace and the public keys, for commands that run somewhere else.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -8,9 +9,11 @@ use axum::response::IntoResponse;
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use serde::Deserialize;
+use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::desk::{Answer, Asked, Desk};
+use super::desk::{Answer, Asked, Desk, answer};
+use crate::clock::Time;
 use crate::identity;
 use crate::incident::Error;
 use crate::server::Node;
@@ -27,6 +30,47 @@ pub(super) struct Reading {
 
 pub(super) async fn checkpoint(desk: Desk) -> String {
     desk.node.gateway.trace.checkpoint()
+}
+
+pub(super) async fn health(desk: Desk) -> Answer {
+    desk.blocking(|node| {
+        let (gateway, trace) = (&node.gateway, &node.gateway.trace);
+        let (metrics, counters, policies) = (&gateway.telemetry.metrics, trace.counters(), gateway.policies.load());
+        let (first, gaps, met) = node.tally.health(trace.size()).unwrap_or_else(|it| (0, Vec::new(), Some(it.to_string())));
+        let damage = node.verified.get().and_then(|it| it.clone().err()).or(met);
+        let stored = |part| metrics.disk.bytes.get(&[("part", part)]).map_or(0, |it| it.get());
+        answer(json!({
+            "origin": trace.verifier().origin,
+            "key": trace.verifier().to_string(),
+            "checkpoint": trace.checkpoint(),
+            "records": trace.size(),
+            "first": first,
+            "writable": trace.is_writable(),
+            "verification": if damage.is_some() { "damaged" } else { node.verified.get().map_or("running", |_| "ok") },
+            "damage": damage,
+            "gaps": gaps,
+            "queued_bytes": trace.queued_bytes(),
+            "failures": counters.failures,
+            "refused_calls": counters.refused,
+            "unrecorded_calls": counters.unrecorded,
+            "dropped_records": counters.dropped,
+            "commits": counters.commits,
+            "commit_seconds": counters.commit_micros.load(Relaxed) as f64 / 1e6,
+            "trace_bytes": stored("trace"),
+            "journal_bytes": stored("journal"),
+            "disk_free_bytes": metrics.disk.free_bytes.get(),
+            "disk_full_in_seconds": metrics.disk.full_in_seconds.get(),
+            "deletion_paused": node.horizon.is_paused(),
+            "mode": node.config.mode,
+            "policy_version": policies.version(),
+            "policies": policies.len(),
+            "policy_stale": metrics.policy_stale.get() > 0,
+            "candidate_version": gateway.candidate.load().as_ref().map(|it| it.version()),
+            "candidate_stale": metrics.candidate_stale.get() > 0,
+            "approvals_pending": gateway.approvals.pending(Time::now()).len(),
+        }))
+    })
+    .await
 }
 
 pub(super) async fn key(desk: Desk) -> String {

@@ -207,7 +207,7 @@ impl Store for Embedded {
         receipt: &Receipt,
         now: Time,
     ) -> Result<(), Error> {
-        let (seq, record) = (receipt.seq(), receipt.id().to_owned());
+        let (seq, record) = (receipt.seq(), receipt.record().ok_or(Error::Unavailable)?.to_owned());
         let (answer, answered) = oneshot::channel();
         let job = Job::Commit(Commit { changes, seq, record, now }, answer);
         self.jobs.try_send(job).map_err(|_| Error::Unavailable)?;

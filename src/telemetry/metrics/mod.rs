@@ -1,25 +1,26 @@
 //! Prometheus metrics. Every label's value is a name from the config or a fixed word.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+mod render;
+
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use prometheus_client::encoding::{EncodeLabelSet, text};
-use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::encoding::EncodeLabelSet;
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
-use prometheus_client::metrics::info::Info;
-use prometheus_client::registry::Registry;
 use smol_str::SmolStr;
 
-use crate::call::{Executed, Name};
-use crate::trace::{DecisionRecord, OutcomeRecord, Trace};
+use crate::call::{Code, Decision, Executed};
+use crate::trace::{DecisionRecord, OutcomeRecord};
 
 type One = [(&'static str, &'static str); 1];
 
 #[derive(Debug)]
 pub struct Metrics {
     decisions: Family<DecisionLabels, Counter>,
+    would_block: Family<TrialLabels, Counter>,
     outcomes: Family<OutcomeLabels, Counter>,
     findings: Family<One, Counter>,
     reloads: Family<One, Counter>,
@@ -31,6 +32,11 @@ pub struct Metrics {
     notifications: Family<[(&'static str, &'static str); 2], Counter>,
     restores: Family<[(&'static str, &'static str); 2], Counter>,
     restore_seconds: Family<One, Histogram, fn() -> Histogram>,
+    pub(super) storage_seconds: Family<One, Histogram, fn() -> Histogram>,
+    evictions: Family<One, Counter>,
+    overloaded: Counter,
+    pub(super) logs: Logs,
+    pub candidate_stale: Gauge,
     pub disk: Disk,
     pub evidence_dropped: Counter,
     pub refusals_summarised: Counter,
@@ -38,6 +44,21 @@ pub struct Metrics {
     pub trace_damaged: Gauge,
     pub(super) spans_exported: Counter,
     pub(super) spans_dropped: Counter,
+}
+
+/// The export of log records.
+#[derive(Debug, Default)]
+pub(super) struct Logs {
+    pub exported: Counter,
+    pub dropped: Counter,
+    pub behind: Gauge,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct TrialLabels {
+    agent: Text,
+    action: Text,
+    source: &'static str,
 }
 
 /// The data folder's volume, and what keeps it from filling.
@@ -73,6 +94,7 @@ struct ActionLabel {
 #[derive(Debug, Default)]
 pub struct Levels {
     pub in_flight: usize,
+    pub max_in_flight: usize,
     pub held: usize,
     /// By agent.
     pub pending: Family<[(&'static str, String); 1], Gauge>,
@@ -103,6 +125,7 @@ impl Metrics {
         };
         let metrics = Self {
             decisions: Family::default(),
+            would_block: Family::default(),
             outcomes: Family::default(),
             findings: Family::default(),
             reloads: Family::default(),
@@ -120,6 +143,11 @@ impl Metrics {
             restore_seconds: Family::new_with_constructor(|| {
                 Histogram::new([0.1, 0.5, 1.0, 5.0, 15.0, 60.0, 300.0, 1800.0])
             }),
+            storage_seconds: Family::new_with_constructor(seconds),
+            evictions: Family::default(),
+            overloaded: Counter::default(),
+            logs: Logs::default(),
+            candidate_stale: Gauge::default(),
             disk: Disk::default(),
             evidence_dropped: Counter::default(),
             refusals_summarised: Counter::default(),
@@ -137,6 +165,7 @@ impl Metrics {
                 metrics.restores.get_or_create(&[("kind", kind), ("result", result)]).inc_by(0);
             }
         }
+        ["scratch", "log"].into_iter().for_each(|tier| metrics.evicted(tier, 0));
         metrics.disk.full_in_seconds.set(f64::INFINITY);
         metrics
     }
@@ -150,6 +179,30 @@ impl Metrics {
             enforced: record.enforced,
         };
         self.decisions.get_or_create(&labels).inc();
+        let (verdict, blocks) = (&record.verdict, |it: Decision| it >= Decision::ApprovalNeeded);
+        let own = if verdict.code == Code::Approved {
+            Decision::ApprovalNeeded
+        } else {
+            verdict.decision
+        };
+        let sources = [
+            ("mode", !record.enforced && blocks(own)),
+            (
+                "rule",
+                verdict.shadow.as_ref().is_some_and(|it| blocks(it.decision) && it.decision > own),
+            ),
+            (
+                "candidate",
+                record.candidate.as_ref().is_some_and(|it| {
+                    blocks(it.decision) && it.instead_of.is_some_and(|was| was < it.decision)
+                }),
+            ),
+        ];
+        for (source, _) in sources.into_iter().filter(|(_, would)| *would) {
+            let (agent, action) = (labels.agent.clone(), labels.action.clone());
+            self.would_block.get_or_create(&TrialLabels { agent, action, source }).inc();
+        }
+        self.overloaded.inc_by((verdict.code == Code::Overloaded).into());
         for kind in &record.dlp {
             self.findings.get_or_create(&[("kind", kind.0)]).inc();
         }
@@ -173,6 +226,10 @@ impl Metrics {
         self.call_seconds.observe(duration.as_secs_f64());
     }
 
+    pub fn evicted(&self, tier: &'static str, count: u64) {
+        self.evictions.get_or_create(&[("tier", tier)]).inc_by(count);
+    }
+
     pub fn approval_decided(&self, status: &'static str, after: Duration) {
         self.approval_seconds.get_or_create(&[("status", status)]).observe(after.as_secs_f64());
     }
@@ -194,132 +251,5 @@ impl Metrics {
             .get_or_create(&[("result", if accepted { "loaded" } else { "rejected" })])
             .inc();
         self.policy_stale.set(i64::from(!accepted));
-    }
-
-    /// The metrics in the OpenMetrics text format.
-    pub fn render(&self, trace: &Trace, policy_version: &Name, levels: Levels) -> String {
-        let (mut all, counters) = (Registry::with_prefix("aegis"), trace.counters());
-        let count = |counter: &AtomicU64| ConstCounter::new(counter.load(Relaxed));
-        all.register("decisions", "Decisions recorded", self.decisions.clone());
-        all.register(
-            "outcomes",
-            "Calls that were let through, by how they ended",
-            self.outcomes.clone(),
-        );
-        all.register("dlp_findings", "Decisions in which a kind was found", self.findings.clone());
-        all.register(
-            "decision_seconds",
-            "From arrival until the record is on disk",
-            self.decision_seconds.clone(),
-        );
-        all.register("call_seconds", "From arrival until the outcome", self.call_seconds.clone());
-        all.register(
-            "in_flight_bytes",
-            "Bodies held in memory",
-            ConstGauge::new(levels.in_flight as i64),
-        );
-        all.register(
-            "cost_estimated",
-            "What was reserved for calls that were sent",
-            self.estimated.clone(),
-        );
-        all.register(
-            "cost_settled",
-            "What those calls were charged in the end",
-            self.settled.clone(),
-        );
-        all.register("limit_used", "What is used of a limit", levels.used);
-        all.register("limit_max", "What a limit allows", levels.most);
-        all.register("approvals_pending", "Approvals that wait for a person", levels.pending);
-        all.register(
-            "approvals_held_calls",
-            "Calls that are being held",
-            ConstGauge::new(levels.held as i64),
-        );
-        all.register(
-            "approval_seconds",
-            "From asking until the decision",
-            self.approval_seconds.clone(),
-        );
-        all.register("notifications", "Attempts to tell approvers", self.notifications.clone());
-        all.register(
-            "refusals_summarised",
-            "Refusals counted in place of a record each",
-            self.refusals_summarised.clone(),
-        );
-        all.register(
-            "policy",
-            "The policy set in force",
-            Info::new([("version", policy_version.to_string())]),
-        );
-        all.register("policy_reloads", "Edits of the policy folder", self.reloads.clone());
-        all.register(
-            "policy_stale",
-            "1 while the policy folder holds a rejected edit",
-            self.policy_stale.clone(),
-        );
-        all.register(
-            "trace_writable",
-            "1 while records can be written",
-            ConstGauge::new(i64::from(trace.is_writable())),
-        );
-        all.register(
-            "trace_damaged",
-            "1 if the check after start found damage",
-            self.trace_damaged.clone(),
-        );
-        all.register("trace_records", "Records in the trace", count(&counters.records));
-        all.register("trace_commits", "Batches signed and synced", count(&counters.commits));
-        let seconds = ConstCounter::new(counters.commit_micros.load(Relaxed) as f64 / 1e6);
-        all.register("trace_commit_seconds", "Time spent on those batches", seconds);
-        all.register(
-            "trace_failures",
-            "Attempts to write the trace that failed",
-            count(&counters.failures),
-        );
-        all.register(
-            "trace_refused_calls",
-            "Calls refused because they could not be recorded",
-            count(&counters.refused),
-        );
-        all.register(
-            "trace_dropped_records",
-            "Records lost to a full queue, of which no call depended on any",
-            count(&counters.dropped),
-        );
-        all.register(
-            "spans_exported",
-            "Spans that the collector took",
-            self.spans_exported.clone(),
-        );
-        all.register(
-            "spans_dropped",
-            "Spans lost to a full queue or a failed export",
-            self.spans_dropped.clone(),
-        );
-        self.register_storage(&mut all);
-        let mut out = String::new();
-        let _ = text::encode(&mut out, &all);
-        out
-    }
-
-    fn register_storage(&self, all: &mut Registry) {
-        let Disk { free_bytes, full_in_seconds, bytes, compactions, deletion_paused } = &self.disk;
-        all.register("restores", "Rollbacks, restores and replays", self.restores.clone());
-        all.register("restore_seconds", "How long they took", self.restore_seconds.clone());
-        all.register(
-            "evidence_dropped",
-            "Calls whose clues or arguments were lost",
-            self.evidence_dropped.clone(),
-        );
-        all.register("disk_free_bytes", "Free on the data folder's volume", free_bytes.clone());
-        all.register(
-            "disk_full_in_seconds",
-            "At the rate of the last ten minutes",
-            full_in_seconds.clone(),
-        );
-        all.register("stored_bytes", "The size of the trace and of the journal", bytes.clone());
-        all.register("compactions", "Compactions of the journal", compactions.clone());
-        all.register("deletion_paused", "1 while the clock is in doubt", deletion_paused.clone());
     }
 }

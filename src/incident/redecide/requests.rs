@@ -1,0 +1,167 @@
+//! The recorded calls of agents, each with its captured arguments.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+use crate::clock::Time;
+use crate::evidence::{CAPTURE, Captured};
+use crate::incident::records::{self, Grounds, Seen};
+use crate::incident::{Error, Scene};
+use crate::state::Pages;
+use crate::trace::Stored;
+
+const BATCH: usize = 256;
+/// Calls that were captured together are under the `seq` of the first, which is at most so far back.
+const SPREAD: u64 = 1 << 16;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Selection {
+    pub since: Option<Time>,
+    pub until: Option<Time>,
+    pub agent: Option<String>,
+    pub action: Option<String>,
+}
+
+pub struct Recorded {
+    pub seen: Seen,
+    pub grounds: Grounds,
+    pub captured: Option<Captured>,
+}
+
+pub struct Requests<'a> {
+    scene: &'a Scene,
+    batches: mpsc::Receiver<Result<Vec<Recorded>, Error>>,
+    progress: &'a mpsc::Sender<Value>,
+    /// The first `seq` that was given, and the end.
+    span: (Option<u64>, u64),
+    pages: Option<Pages<'a>>,
+    ahead: BTreeMap<u64, Captured>,
+    read_to: u64,
+}
+
+impl Scene {
+    pub async fn requests<'a>(
+        &'a self,
+        selection: Selection,
+        progress: &'a mpsc::Sender<Value>,
+    ) -> Requests<'a> {
+        self.gateway.evidence.flush().await;
+        let ((found, batches), end, folder) =
+            (mpsc::channel(4), self.gateway.trace.size(), self.layout.trace());
+        tokio::task::spawn_blocking(move || {
+            let rest = Stored::open(folder)
+                .map_err(Error::from)
+                .and_then(|it| selection.read(&it, end, &found));
+            let _ = found.blocking_send(rest);
+        });
+        Requests {
+            scene: self,
+            batches,
+            progress,
+            span: (None, end),
+            pages: None,
+            ahead: BTreeMap::new(),
+            read_to: 0,
+        }
+    }
+
+    pub async fn captured(&self, seq: u64) -> Result<Option<Captured>, Error> {
+        self.gateway.evidence.flush().await;
+        let (mark, end) = (format!(r#""seq":{seq},"#), place(seq + 1));
+        for back in [512, SPREAD] {
+            let mut pages =
+                self.store.pages(CAPTURE, Time::now()).after(place(seq.saturating_sub(back)));
+            while let Some(page) =
+                pages.next().await?.filter(|it| it.first().is_some_and(|it| it.0 < end))
+            {
+                for (_, entry) in page {
+                    if memchr::memmem::find(&entry.value, mark.as_bytes()).is_some()
+                        && let Some(own) =
+                            entry.parse::<Vec<Captured>>()?.into_iter().find(|it| it.seq == seq)
+                    {
+                        return Ok(Some(own));
+                    }
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn place(seq: u64) -> String {
+    format!("{CAPTURE}{seq:020}")
+}
+
+impl Requests<'_> {
+    pub async fn next(&mut self) -> Result<Option<Vec<Recorded>>, Error> {
+        let Some(mut batch) = self.batches.recv().await.transpose()? else { return Ok(None) };
+        let (first, last) =
+            (batch.first().map(|it| it.seen.seq), batch.last().map(|it| it.seen.seq));
+        let Some((first, last)) = first.zip(last) else { return Ok(Some(batch)) };
+        let (start, store) = (*self.span.0.get_or_insert(first), &*self.scene.store);
+        let pages = (self.pages).get_or_insert_with(|| {
+            store.pages(CAPTURE, Time::now()).after(place(first.saturating_sub(SPREAD)))
+        });
+        while self.read_to <= last {
+            let page = pages.next().await?.unwrap_or_default();
+            let newest = page.last().and_then(|(key, _)| key.split('/').nth(1)?.parse().ok());
+            self.read_to = newest.unwrap_or(u64::MAX);
+            for (_, entry) in page {
+                let all = entry.parse::<Vec<Captured>>()?.into_iter();
+                self.ahead.extend(all.filter(|it| it.seq >= first).map(|it| (it.seq, it)));
+            }
+        }
+        batch.iter_mut().for_each(|it| it.captured = self.ahead.remove(&it.seen.seq));
+        self.ahead = self.ahead.split_off(&last);
+        let progress =
+            json!({ "stage": "records", "done": last - start, "total": self.span.1 - start });
+        match self.progress.try_send(json!({ "progress": progress })) {
+            Err(mpsc::error::TrySendError::Closed(_)) => Err(given_up()),
+            _ => Ok(Some(batch)),
+        }
+    }
+}
+
+impl Selection {
+    /// Sends all batches but the last.
+    fn read(
+        &self,
+        stored: &Stored,
+        end: u64,
+        out: &mpsc::Sender<Result<Vec<Recorded>, Error>>,
+    ) -> Result<Vec<Recorded>, Error> {
+        let (mut batch, first) = (Vec::new(), stored.first_to_keep(self.since, None)?);
+        records::each(stored.walk_from(first)?, (0, end), |record| {
+            let seen = if record.kind == b"decision" { record.parse()? } else { return Ok(()) };
+            if self.has(&seen) {
+                batch.push(Recorded { seen, grounds: record.grounds()?, captured: None });
+            }
+            match batch.len() {
+                BATCH => out.blocking_send(Ok(std::mem::take(&mut batch))).map_err(|_| given_up()),
+                _ => Ok(()),
+            }
+        })?;
+        Ok(batch)
+    }
+
+    fn has(&self, seen: &Seen) -> bool {
+        let is = |wanted: &Option<String>, found: Option<&str>| {
+            wanted.as_deref().is_none_or(|it| found == Some(it.trim()))
+        };
+        let upstream = self.action.as_deref().and_then(|it| it.trim().strip_suffix('*'));
+        seen.is_call()
+            && is(&self.agent, seen.agent_id.as_deref())
+            && (is(&self.action, Some(&seen.action))
+                || upstream.is_some_and(|it| seen.action.starts_with(it)))
+            && self.since.is_none_or(|since| seen.time >= since)
+            && self.until.is_none_or(|until| seen.time < until)
+    }
+}
+
+fn given_up() -> Error {
+    Error::Failed("nobody waits for the result any more".into())
+}
