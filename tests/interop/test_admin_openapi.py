@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import time
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlencode
@@ -10,6 +11,7 @@ from urllib.parse import urlencode
 import openapi_spec_validator
 from conftest import PERMIT
 from jsonschema import Draft202012Validator
+from slack_sdk.signature import SignatureVerifier
 
 ROOT = Path(__file__).parents[2]
 SPEC = json.loads((ROOT / "docs/admin-openapi.json").read_text())
@@ -18,8 +20,6 @@ OPERATIONS = {
     for path, route in SPEC["paths"].items()
     for method, operation in route.items()
 }
-# These need Slack, and an outside store.
-NOT_CALLED = {"slackAction", "adopt"}
 ROLES = ["none", "viewer", "approver", "admin"]
 TOKENS = {role: f"{role}-token-0123456789" for role in ROLES[1:]}
 SETTINGS = """
@@ -31,10 +31,21 @@ operators.ad = {{ token_env = "admin", role = "admin" }}
 upstreams.pay.url = "{url}"
 upstreams.pay.tools.refund = {{ route = "POST /refunds", cost = 0.5, input = {{ to = "string" }} }}
 upstreams.web = {{ url = "{url}", labels = ["untrusted"] }}
+upstreams.notes = {{ url = "{url}", kind = "langgraph" }}
 memory.held.quarantine = true
 memory.rules = {{}}
 limits = [{{ id = "refunds", actions = ["pay.refund"], calls = 9, cost = 9.0, per = "1h" }}]
+
+[approvals.slack]
+api_url = "{url}"
+channel = "C0123456789"
+token_env = "SLACK"
+signing_secret_env = "SLACK"
+approvers = {{ U024BE7LH = "ap" }}
 """
+SLACK = "slack-secret-0123456789"
+# One stand-in is the tools, Slack and the outside store.
+REPLY = {"ok": True, "ts": "1.2", "items": [{"namespace": ["notes"], "key": "k", "value": {}}]}
 RULES = """
 @approval forbid (principal, action == Action::"write", resource == Memory::"rules");
 @shadow forbid (principal, action == Action::"pay.refund", resource);
@@ -62,7 +73,14 @@ def resolved(node):
 
 
 def validate(instance, schema):
-    Draft202012Validator({**closed(schema), "components": COMPONENTS}).validate(instance)
+    validator = Draft202012Validator({**closed(schema), "components": COMPONENTS})
+    faults = [fault for error in validator.iter_errors(instance) for fault in causes(error)]
+    assert not faults, "\n".join(faults)
+
+
+def causes(error):
+    inner = [fault for it in error.context for fault in causes(it)]
+    return inner or [f"{error.json_path}: {error.message}"]
 
 
 def least_role(operation, body):
@@ -97,11 +115,13 @@ class Client:
         if body is None:
             assert not operation.get("requestBody", {}).get("required"), name
         else:
-            validate(body, operation["requestBody"]["content"]["application/json"]["schema"])
+            [(media, content)] = operation["requestBody"]["content"].items()
+            validate(body, content["schema"])
+            body = json.dumps(body) if media == "application/json" else urlencode(body)
         words = {key: "true" if it is True else it for key, it in query.items()}
         target = path.format(**named) + (f"?{urlencode(words)}" if query else "")
         with closing(http.client.HTTPConnection(self.gateway.admin, timeout=60)) as connection:
-            connection.request(method, target, body and json.dumps(body), headers)
+            connection.request(method, target, body, headers)
             reply = connection.getresponse()
             content, self.headers = reply.read(), reply.headers
         assert reply.status == status, (name, content)
@@ -154,11 +174,12 @@ def test_the_gateway_serves_the_file(gateway):
 
 
 def test_operations_need_the_role_and_answer_as_the_file_says(gateway, payments):
-    gateway.start(SETTINGS.format(url=payments.url), PERMIT + RULES, **TOKENS)
+    payments.reply = REPLY
+    gateway.start(SETTINGS.format(url=payments.url), PERMIT + RULES, SLACK=SLACK, **TOKENS)
     call = Client(gateway)
     for part in (pages, approvals, control, memory, incident, snapshots, policy, trace, data):
         part(call)
-    assert call.succeeded == set(OPERATIONS) - NOT_CALLED
+    assert call.succeeded == set(OPERATIONS)
 
 
 def act(call, session, method, path, body=None, status=200):
@@ -203,6 +224,17 @@ def approvals(call):
     ask(4)
     call("denyMany", body={"all": True})
     assert "error" in call.send("denyMany", (), {}, {"ids": [first]}, bearer("viewer"), 200)[0]
+    click(call, ask(5))
+
+
+def click(call, approval):
+    payload = {"user": {"id": "U024BE7LH"}, "actions": [{"action_id": "deny", "value": approval}]}
+    body, stamp = {"payload": json.dumps(payload)}, str(int(time.time()))
+    for secret, status in (("another", 401), (SLACK, 200)):
+        signed = SignatureVerifier(secret).generate_signature(timestamp=stamp, body=urlencode(body))
+        headers = {"x-slack-request-timestamp": stamp, "x-slack-signature": signed}
+        call.send("slackAction", (), {}, body, headers, status)
+    assert call("showApproval", approval)["status"] == "denied"
 
 
 def control(call):
@@ -233,6 +265,8 @@ def memory(call):
     call("showItem", body={"item": "held", "key": "a", "value": True})
     call("clearLabel", body={"item": first, "label": "untrusted"})
     assert call("listItems", namespace="held", limit=1)["items"]
+    call("adopt", body={"upstream": "notes", "apply": True})
+    assert call("listItems", namespace="notes")["items"]
 
 
 def incident(call):
@@ -260,7 +294,7 @@ def snapshots(call):
     write(call, "clean", "profile/new", 1)
     call("listSnapshots")
     call("diffSnapshots", body={"from": "before"})
-    for name in ("replaySnapshot", "restoreSnapshot"):
+    for name in ("restoreSnapshot", "replaySnapshot"):
         for apply in (False, True):
             assert "result" in call(name, body={"snapshot": "before", "apply": apply})
     call("deleteSnapshot", body={"snapshot": "before"})

@@ -46,7 +46,9 @@ class Checkout:
         # This is what GitHub makes of `shell: bash`.
         assert WORKFLOW["defaults"]["run"]["shell"] == "bash"
         command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", STEPS[name]["run"]]
-        return subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True)
+        return subprocess.run(
+            command, cwd=self.folder, env=env, capture_output=True, text=True, check=False
+        )
 
 
 @pytest.fixture(scope="module")
