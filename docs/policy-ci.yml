@@ -8,6 +8,8 @@
 #
 # Whoever can push a branch can read that secret, and an approver can decide the approvals that name
 # no group. Give CI an operator of its own, in no group, and name a group in each @approval.
+#
+# The `aegis` steps are tested against a real gateway. The workflow as a whole has not run on GitHub.
 name: Policies
 
 on: pull_request

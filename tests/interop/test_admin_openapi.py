@@ -24,13 +24,17 @@ ROLES = ["none", "viewer", "approver", "admin"]
 TOKENS = {role: f"{role}-token-0123456789" for role in ROLES[1:]}
 SETTINGS = """
 approvals.hold = 0
+candidate_policies = "next"
+checks.to_customer = {{ any = "/to", matches = "^cus_" }}
 incidents.capture = true
+incidents.slack = {{ api_url = "{url}", channel = "C0123456789", token_env = "SLACK" }}
 operators.vi = {{ token_env = "viewer", role = "viewer" }}
 operators.ap = {{ token_env = "approver", role = "approver" }}
 operators.ad = {{ token_env = "admin", role = "admin" }}
 upstreams.pay.url = "{url}"
 upstreams.pay.tools.refund = {{ route = "POST /refunds", cost = 0.5, input = {{ to = "string" }} }}
 upstreams.web = {{ url = "{url}", labels = ["untrusted"] }}
+upstreams.trial = {{ url = "{url}", mode = "shadow" }}
 upstreams.notes = {{ url = "{url}", kind = "langgraph" }}
 memory.held.quarantine = true
 memory.rules = {{}}
@@ -48,8 +52,11 @@ SLACK = "slack-secret-0123456789"
 REPLY = {"ok": True, "ts": "1.2", "items": [{"namespace": ["notes"], "key": "k", "value": {}}]}
 RULES = """
 @approval forbid (principal, action == Action::"write", resource == Memory::"rules");
-@shadow forbid (principal, action == Action::"pay.refund", resource);
+@shadow forbid (principal, action == Action::"pay.refund", resource)
+unless { context.checks.to_customer && context.input.to == "cus_1" };
+forbid (principal, action == Action::"trial.*", resource);
 """
+NOTHING = "forbid (principal, action, resource);"
 
 
 def closed(node):
@@ -175,6 +182,8 @@ def test_the_gateway_serves_the_file(gateway):
 
 def test_operations_need_the_role_and_answer_as_the_file_says(gateway, payments):
     payments.reply = REPLY
+    (gateway.folder / "next").mkdir()
+    (gateway.folder / "next/main.cedar").write_text(NOTHING)
     gateway.start(SETTINGS.format(url=payments.url), PERMIT + RULES, SLACK=SLACK, **TOKENS)
     call = Client(gateway)
     for part in (pages, approvals, control, memory, incident, snapshots, policy, trace, data):
@@ -286,7 +295,7 @@ def incident(call):
         assert call("rollBack", body=poison | {"apply": apply})["result"]["items"]
         call("release", body=poison | {"apply": apply})
     assert call("scopeIncident", body=poison | {"all": True})["operations"]
-    call("incidentReport", body=poison)
+    assert call("incidentReport", body=poison | {"send": True})["sent"]
 
 
 def snapshots(call):
@@ -294,6 +303,7 @@ def snapshots(call):
     write(call, "clean", "profile/new", 1)
     call("listSnapshots")
     call("diffSnapshots", body={"from": "before"})
+    assert "error" in call("replaySnapshot", body={"snapshot": "before"})
     for name in ("restoreSnapshot", "replaySnapshot"):
         for apply in (False, True):
             assert "result" in call(name, body={"snapshot": "before", "apply": apply})
@@ -302,12 +312,16 @@ def snapshots(call):
 
 def policy(call):
     [record] = call("listDecisions", would_block=True, since="1h", limit=1)["records"]
-    assert call("policyReport", since="1h")["by_rule"]
+    act(call, "tries", "POST", "/trial/page", {})
+    report = call("policyReport", since="1h")
+    assert report["by_rule"] and report["candidates"]
     assert call("explain", body={"record": str(record["seq"])})["shadow"]
     typed = {"agent": "billing", "action": "pay.refund", "input": {"to": "cus_7"}}
-    assert call("explain", body={"call": typed})["rules"]
-    assert call("backtest", body={"policy": {"version": "current"}})["result"]["same"]
-    files = [["none.cedar", ["none.cedar", "forbid (principal, action, resource);"]]]
+    assert call("explain", body={"call": typed})["checks"]
+    broken = call("explain", body={"call": typed | {"input": {"to": 7}}})
+    assert any("error" in rule for rule in broken["rules"])
+    assert call("backtest", body={"policy": {"version": "current"}})["result"]["still_blocked"]
+    files = [["none.cedar", ["none.cedar", NOTHING]]]
     written = {"policies": files, "lock": {"version": 1, "upstreams": {}}}
     assert call("backtest", body={"policy": {"written": written}})["result"]["changes"]
     assert call("draft", body={"since": "1h"})["result"]["calls"]
