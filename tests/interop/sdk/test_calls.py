@@ -3,14 +3,20 @@
 import asyncio
 import json
 import pickle
+import socket
+import ssl
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import aegis
 import httpx
 import httpx2
+import mcp
 import openai
 import pytest
-from conftest import PERMIT, TOKEN, Payments, eventually, free_ports, stand_in
+from conftest import PERMIT, TOKEN, Payments, eventually, python_server, stand_in
+from mcp.client.streamable_http import streamable_http_client
 from opentelemetry.sdk.trace import TracerProvider
 
 from .conftest import NO_HOLD, USERS, decisions, pending
@@ -66,6 +72,9 @@ def test_denials_and_limits_are_typed(start_either, payments):
     assert limited.value.limit == "rate" and limited.value.retry_after > 0
     with pytest.raises(ValueError, match="another upstream"):
         client.request("GET", "pay", "/%2e./v1/session")
+    for path in ("/refunds#1", "/refunds?a=1"):
+        with pytest.raises(ValueError, match="query"):
+            client.request("POST", "pay", path, params={"b": 2})
     assert len(payments.seen) == 1
 
 
@@ -115,10 +124,11 @@ def test_a_call_that_may_have_run_is_not_sent_again(start_either):
 
 
 def test_a_gateway_that_does_not_answer_says_whether_the_call_left():
-    with stand_in(Scripted) as mute:
+    with stand_in(Scripted) as mute, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
         for url, executed in [
             (mute.url, "unknown"),
-            (f"http://127.0.0.1:{free_ports(1)[0]}", "no"),
+            (f"http://127.0.0.1:{deaf.getsockname()[1]}", "no"),
         ]:
             with aegis.Aegis(url, TOKEN) as client, pytest.raises(aegis.Unavailable) as lost:
                 refund(client, 1)
@@ -134,6 +144,42 @@ def test_an_upstreams_own_refusal_is_a_reply_and_its_cookie_is_not_kept(start):
         client = start(pay(upstream))
         assert [refund(client, 1).status_code for _ in range(2)] == [403, 403]
         assert [headers["cookie"] for _, headers, _ in upstream.seen] == [None, None]
+
+
+def test_a_proxy_in_the_environment_is_not_used(start_either, payments, monkeypatch):
+    monkeypatch.setenv("http_proxy", payments.url)
+    monkeypatch.setenv("no_proxy", "")
+    assert start_either().labels() == set()
+
+
+def test_a_gateway_with_its_own_certificate_needs_tls(gateway, start):
+    make = "openssl req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=aegis"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(make.split(), cwd=gateway.folder, check=True, capture_output=True)
+    start('tls = { cert_file = "cert.pem", key_file = "key.pem" }')
+    url = f"https://{gateway.address}"
+    with aegis.Aegis(url, TOKEN) as client, pytest.raises(aegis.Unavailable, match="CERTIFICATE"):
+        client.labels()
+    tls = ssl.create_default_context(cafile=gateway.folder / "cert.pem")
+    with aegis.Aegis(url, TOKEN, tls=tls) as client:
+        assert client.labels() == set()
+
+
+def test_a_served_request_has_its_own_context_and_no_other(start):
+    client = start(f'{USERS}memory.own.owner = "user"')
+
+    def session():
+        return client.safe_write("profile", "k", 1).provenance.session
+
+    standing = session()
+    with aegis.context(session="a b", user="ana"):
+        named = session()
+        with aegis.context_from({}):
+            assert session() == standing != named
+            with pytest.raises(aegis.AegisError, match="user"):
+                client.safe_write("own", "k", 1)
+    with aegis.context_from({"Baggage": "other=1, aegis.session=a%20b;note"}):
+        assert session() == named
 
 
 def test_the_newest_span_is_the_parent(start):
@@ -208,3 +254,18 @@ def test_openais_client_carries_the_session(gateway, start, payments):
         llm.chat.completions.create(model="any", messages=[])
         mine = client.safe_write("profile", "k", 1).provenance.session
     assert [it["session"] for it in decisions(gateway, "llm.*")] == [mine]
+
+
+def test_an_mcp_client_carries_the_session(gateway, start):
+    async def call():
+        async with client.instrument(httpx2.AsyncClient(timeout=60)) as http:
+            transport = streamable_http_client(f"{gateway.url}/shop", http_client=http)
+            async with mcp.Client(transport) as shop:
+                return await shop.call_tool("customer", {"id": 7})
+
+    with python_server(Path(__file__).parents[1] / "clients/shop.py") as url:
+        client = start(f'upstreams.shop = {{ kind = "mcp", url = "{url}" }}')
+        with aegis.context(session="run-7"):
+            assert not asyncio.run(call()).is_error
+            mine = client.safe_write("profile", "k", 1).provenance.session
+    assert [it["session"] for it in decisions(gateway, "shop.*")] == [mine]

@@ -82,6 +82,8 @@ def test_logs_vectors_blobs_views_and_pages(start_either):
     for namespace, name in [("files", key), ("events", "chat")]:
         with pytest.raises(ValueError, match="use `entries` or `get_blob`"):
             client.safe_read(namespace, name)
+    with pytest.raises(ValueError, match="holds no blobs"):
+        client.get_blob("paged", "one")
     client.delete("files", key)
     with pytest.raises(aegis.NotFound):
         client.get_blob("files", key)

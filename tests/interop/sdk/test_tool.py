@@ -1,6 +1,7 @@
 """The decorator, on sync and async functions."""
 
 import asyncio
+import pickle
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -129,11 +130,30 @@ def test_results_and_errors_are_sanitized(gateway, start):
 def test_a_result_that_is_not_given_says_that_the_tool_ran(gateway, start):
     client = start(OPEN, WORK + WITHHOLD)
     results = [(EMAIL, aegis.Denied), ("x" * 200_000, aegis.AegisError), (..., aegis.ToolFailed)]
+    results.append(({1: EMAIL, "1": ""}, aegis.ToolFailed))
     for result, kind in results:
         with pytest.raises(kind) as withheld:
             client.tool("tools", "give")(lambda: result)()  # noqa: B023
         assert withheld.value.executed == "yes"
-    assert outcomes(gateway, 3)[1:] == [500, 500]
+    assert outcomes(gateway, 4)[1:] == [500, 500, 500]
+
+
+def test_a_refusal_inside_a_tool_says_that_the_tool_ran(start):
+    client = start(CLOSED, WORK + REFUNDS)
+    refund = client.tool("tools", "refund")(lambda amount: None)
+    ship = client.tool("tools", "ship")(lambda order: refund(order))
+    for amount, kind in [(9000, aegis.Denied), (900, aegis.ApprovalPending)]:
+        with pytest.raises(kind) as inner:
+            ship(amount)
+        assert inner.value.executed == pickle.loads(pickle.dumps(inner.value)).executed == "yes"
+        assert "not made" not in str(inner.value)
+
+
+def test_a_result_that_comes_after_the_timeout_is_withheld(gateway, start):
+    client = start(f'{OPEN}upstreams.tools.timeout = "1ms"')
+    with pytest.raises(aegis.AegisError) as late:
+        client.tool("tools", "slow")(lambda: outcomes(gateway, 1))()
+    assert (late.value.code, late.value.executed) == ("upstream_timeout", "yes")
 
 
 def test_a_cancelled_tool_is_reported(gateway, start):

@@ -38,6 +38,11 @@ H = TypeVar("H", bound=HttpClient)
 
 
 class Client(Memory):
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, it in inspect.getmembers(cls, lambda it: isinstance(it, operation)):
+            setattr(cls, name, it.method(is_async=hasattr(cls, "aclose")))
+
     def __init__(
         self,
         url: str | None = None,
@@ -92,6 +97,9 @@ class Client(Memory):
         """Call an HTTP upstream. A refusal raises, and the upstream's own reply never does."""
         if ".." in path.partition("?")[0].lower().replace("%2e", ".").split("/"):
             raise ValueError("a path with `..` could lead to another upstream")
+        # httpx would drop the fragment, or the path's own query, without a word.
+        if "#" in path or ("?" in path and params is not None):
+            raise ValueError("write a `#` as %23, and give a query in the path or in `params`")
         given, body = httpx.Headers(headers), content
         if json is not None:
             if content is not None:

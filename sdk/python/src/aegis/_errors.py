@@ -34,7 +34,8 @@ class ApprovalPending(AegisError):
         self.approval_id: str = problem["approval_id"]
 
     def __str__(self) -> str:
-        return f"{self.reason} (approval {self.approval_id} is pending; this call was not made)"
+        done = "this call was not made" if self.executed == "no" else "the tool has run in part"
+        return f"{self.reason} (approval {self.approval_id} is pending; {done})"
 
 
 class Limited(AegisError):

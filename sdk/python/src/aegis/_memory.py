@@ -143,7 +143,10 @@ class Memory:
     @operation
     def get_blob(self, namespace: str, key: str) -> Steps[bytes]:
         """Read a file."""
-        return (yield from self._connection.native("GET", _path("memory", namespace, key))).content
+        reply = yield from self._connection.native("GET", _path("memory", namespace, key))
+        if "content-disposition" not in reply.headers:
+            raise ValueError(f"{namespace} holds no blobs; use `safe_read` or `entries`")
+        return reply.content
 
     @operation
     def view(self, name: str, /, *, tokens: int | None = None, **arguments: str) -> Steps[View]:

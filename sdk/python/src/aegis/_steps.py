@@ -4,10 +4,21 @@ An operation is a generator. It yields what is to be done, and is sent the resul
 error. `drive` does those things blocking, and `adrive` awaiting.
 """
 
+import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from functools import wraps
-from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    cast,
+    get_args,
+    overload,
+)
 
 import httpx
 
@@ -65,24 +76,31 @@ class operation(Generic[P, T]):
     """Makes a generator a plain method of `Aegis`, and a coroutine method of `AsyncAegis`."""
 
     def __init__(self, steps: Callable[Concatenate[Any, P], Steps[T]]) -> None:
-        @wraps(steps)
+        self.steps = steps
+
+    def method(self, is_async: bool) -> Callable[..., Any]:
+        """A real function, so that `help` and `mock.create_autospec` see what a user calls."""
+        steps = self.steps
+
         def blocking(client: Blocking, /, *args: P.args, **kwargs: P.kwargs) -> T:
             return client._run(steps(client, *args, **kwargs))
 
-        @wraps(steps)
         async def awaiting(client: Awaiting, /, *args: P.args, **kwargs: P.kwargs) -> T:
             return await client._run(steps(client, *args, **kwargs))
 
-        self.steps, self.__doc__ = steps, steps.__doc__
-        self._blocking, self._awaiting = blocking, awaiting
+        method: Any = wraps(steps)(awaiting) if is_async else wraps(steps)(blocking)
+        signature = inspect.signature(steps)
+        result = get_args(signature.return_annotation)[-1]
+        method.__signature__ = signature.replace(return_annotation=result)
+        method.__annotations__ = steps.__annotations__ | {"return": result}
+        return cast(Callable[..., Any], method)
 
-    @overload
-    def __get__(self, client: None, owner: type) -> "operation[P, T]": ...
-    @overload
-    def __get__(self, client: Awaiting, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
-    @overload
-    def __get__(self, client: Blocking, owner: type) -> Callable[P, T]: ...
-    def __get__(self, client: object, owner: type) -> object:
-        if client is None:
-            return self
-        return MethodType(self._awaiting if hasattr(client, "aclose") else self._blocking, client)
+    if TYPE_CHECKING:
+        # What `method` gives, which each client has in place of this object.
+        @overload
+        def __get__(self, client: None, owner: type) -> "operation[P, T]": ...
+        @overload
+        def __get__(self, client: Awaiting, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
+        @overload
+        def __get__(self, client: Blocking, owner: type) -> Callable[P, T]: ...
+        def __get__(self, client: object, owner: type) -> object: ...

@@ -109,6 +109,9 @@ class _Call:
             return (yield from self._deliver(result))
         # Outside the handler, so that an error whose text is withheld is no other's context.
         raised = yield from self._judge_failure(raised)
+        # The refusal of a call that the tool made must not pass for the tool's own.
+        if isinstance(raised, AegisError):
+            _after_running(raised)
         raise _Stopped(raised) if isinstance(raised, StopIteration) else raised
 
     def _deliver(self, result: Any) -> Steps[Any]:
@@ -135,7 +138,7 @@ class _Call:
         try:
             judged = yield from self._report(dumps({"error": message[:_MAX_MESSAGE]}), failed=True)
         except AegisError as refusal:
-            return _after_running(refusal) if self._is_enforced else error
+            return refusal if self._is_enforced else error
         if judged == {"error": message} or not self._is_enforced:
             return error
         return self._failed(judged["error"])
@@ -177,4 +180,5 @@ def _tool_failed(reason: str, record: str | None) -> ToolFailed:
 
 def _after_running(error: AegisError) -> AegisError:
     """Whatever became of the report, the tool has run."""
-    return type(error)({**error.args[0], "executed": "yes"})
+    error.executed = error.args[0]["executed"] = "yes"
+    return error

@@ -31,8 +31,12 @@ def dumps(value: Any) -> str:
         return json.dumps(str(value))
     if isinstance(value, _LISTS):
         return f"[{','.join(map(dumps, _elements(value)))}]"
-    members = (f"{json.dumps(_name(key))}:{dumps(it)}" for key, it in _members(value).items())
-    return f"{{{','.join(members)}}}"
+    given = _members(value)
+    members = {_name(key): it for key, it in given.items()}
+    # Of `1` and `"1"` only one would come back, and a change to the other would be missed.
+    if len(members) != len(given):
+        raise TypeError("two keys of a mapping are the same in JSON")
+    return "{" + ",".join(f"{json.dumps(name)}:{dumps(it)}" for name, it in members.items()) + "}"
 
 
 def restore(original: Any, judged: Any) -> Any:
