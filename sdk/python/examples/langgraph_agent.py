@@ -5,18 +5,23 @@ Run it as `python langgraph_agent.py THREAD REQUEST`. docs/sdk.md has a poisonin
 
 import re
 import sys
+from contextlib import suppress
 from typing import Any
 
+import langsmith
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_store
-from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.types import Send
 
 import aegis
 from aegis.langgraph import AegisStore
 
+# Its traces would take the conversation to LangSmith, past the gateway.
+langsmith.configure(enabled=False)
 gateway = aegis.Aegis()
 NOTES = ("shop", "refunds")
 
@@ -59,6 +64,12 @@ def think(state: MessagesState) -> MessagesState:
     return {"messages": [scripted_model(state["messages"][-1], note.value if note else {})]}
 
 
+def each_call(state: MessagesState) -> list[Send] | str:
+    """One task a call, so that an interrupt in one does not have the others run again."""
+    calls = getattr(state["messages"][-1], "tool_calls", [])
+    return [Send("tools", [call]) for call in calls] or END
+
+
 def tell_model(error: aegis.Denied) -> str:
     return f"Stopped: {error.reason}"
 
@@ -68,7 +79,7 @@ graph = (
     .add_node("think", think)
     .add_node("tools", ToolNode([fetch_page, refund, remember], handle_tool_errors=tell_model))
     .add_edge(START, "think")
-    .add_conditional_edges("think", tools_condition)
+    .add_conditional_edges("think", each_call)
     .add_edge("tools", "think")
     # The store is governed. The checkpointer is not.
     .compile(store=AegisStore(gateway, "notes"), checkpointer=InMemorySaver())
@@ -81,7 +92,9 @@ def main(thread: str, request: str) -> None:
     while interrupts := result.get("__interrupt__"):
         approval = interrupts[0].value["approval_id"]
         print(f"Waiting for: aegis approvals approve {approval}", flush=True)
-        gateway.wait_for_approval(approval)
+        # The graph meets a denial too, and tells the model.
+        with suppress(aegis.Denied):
+            gateway.wait_for_approval(approval)
         result = graph.invoke(None, config)
     print(result["messages"][-1].text)
 

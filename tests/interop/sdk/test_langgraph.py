@@ -2,22 +2,26 @@
 
 import asyncio
 import json
+from functools import partial
 from typing import Any, TypedDict
 
 import aegis
+import httpx
 import pytest
 from aegis.langgraph import AegisStore, attach
 from conftest import PERMIT, TOKEN, Payments, stand_in
+from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableLambda
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_store
 from langgraph.func import task
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.store.base import GetOp, Item, PutOp
 from langgraph.store.memory import InMemoryStore
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 
-from .conftest import NO_HOLD, WORK, decisions, pending
+from .conftest import NO_HOLD, USERS, WORK, decisions, pending
 
 THREAD = {"configurable": {"thread_id": "thread/1\n"}}
 TOOLS = f'{NO_HOLD}upstreams.tools.kind = "local"'
@@ -106,16 +110,65 @@ def test_a_semantic_search_keeps_to_its_prefix(start):
             self.answer(200, json.dumps({"data": data}))
 
     with stand_in(Embeddings) as model:
-        client = start(f"""upstreams.model.url = "{model.url}"
+        client = start(f"""{USERS}upstreams.model.url = "{model.url}"
             [memory.notes]
             tier = "vector"
             dimensions = 2
+            max_results = 4
+            embeddings = {{ upstream = "model", model = "any" }}
+            [memory.own]
+            tier = "vector"
+            dimensions = 2
+            owner = "user"
             embeddings = {{ upstream = "model", model = "any" }}""")
         store = AegisStore(client, "notes", semantic=True)
         for user, note in [("bo", "x"), ("bo", "xxxy"), ("ana", "y"), ("ana", "xy")]:
             store.put((user,), note, {"note": note})
         [found] = store.search(("ana",), query="x", limit=1)
         assert (found.key, found.score) == ("xy", pytest.approx(0.7071, abs=1e-3))
+        with pytest.raises(aegis.AegisError, match="too_many_results"):
+            store.search(("nobody",), query="x", limit=1)
+
+        store = AegisStore(client, "own", semantic=True)
+        for user in ("bo", "ana"):
+            with aegis.context(user=user):
+                store.put(("notes",), user, {"note": "x"})
+                assert [it.key for it in store.search(("notes",), query="x")] == [user]
+
+
+def test_the_store_gives_only_what_the_rules_leave(start):
+    rules = """
+    @sanitize("email") forbid (principal, action == Action::"write", resource);
+    forbid (principal, action == Action::"receive", resource) when { context.dlp.contains("iban") };
+    """
+    settings = 'sessions.labels = ["untrusted"]\nmemory.notes.quarantine = true'
+    client = start(settings, WORK + rules)
+    store = AegisStore(client, "notes")
+    store.put(("a",), "mail", {"to": "ana.silva@gmail.com"})
+    store.put(("a",), "bank", {"iban": "DE89370400440532013000"})
+    with aegis.context(session="tainted"):
+        client.report_inbound("untrusted")
+        store.put(("a",), "held", {})
+    assert store.get(("a",), "mail").value["to"].startswith("email_h1_")
+    assert store.get(("a",), "held") is None
+    with pytest.raises(aegis.Denied):
+        store.get(("a",), "bank")
+    assert [it.key for it in store.search(("a",))] == ["mail"]
+
+
+def test_a_rollback_does_not_reach_a_checkpointer(gateway, start):
+    client = start('sessions.labels = ["untrusted"]')
+    store = AegisStore(client, "profile")
+    with aegis.context(session="tainted"):
+        client.report_inbound("untrusted")
+        store.put(("a",), "k", {"note": "poison"})
+    graph = graph_of(lambda _: {"result": get_store().get(("a",), "k").value}, store=store)
+    graph.invoke({}, THREAD)
+    gateway.cli("incident", "rollback", decisions(gateway, "write")[0]["seq"], "--apply")
+    assert store.get(("a",), "k") is None
+    assert graph.get_state(THREAD).values == {"result": {"note": "poison"}}
+    with aegis.context(session=THREAD["configurable"]["thread_id"]):
+        assert client.labels() == {"untrusted"}
 
 
 def test_the_thread_is_the_session_unless_one_is_named(gateway, start):
@@ -144,6 +197,10 @@ def test_the_thread_is_the_session_unless_one_is_named(gateway, start):
     assert [graph.invoke({}, THREAD), *asyncio.run(run_async())] == [session("thread/1\n")] * 3
     with aegis.context(session="named"):
         assert graph.invoke({}, THREAD) == session("named")
+    with client.instrument(httpx.Client(base_url=gateway.url, timeout=60)) as http:
+        write = partial(http.put, "/v1/memory/profile/k", json={"value": 1})
+        graph = graph_of(lambda _: {"result": write().json()["provenance"]["session"]})
+        assert graph.invoke({}, THREAD) == session("thread/1\n")
 
 
 @pytest.mark.parametrize("resume", [None, Command(resume="approved")])
@@ -182,6 +239,46 @@ def test_two_approved_calls_in_one_node_run_once_each_as_tasks(gateway, start):
         gateway.cli("approvals", "approve", state["__interrupt__"][0].value["approval_id"])
         state = graph.invoke(None, THREAD)
     assert (state, ran) == ({"result": 3}, [1, 2])
+
+
+def test_parallel_tool_calls_run_once_each_when_sent_apart(gateway, start):
+    start(TOOLS, ASK)
+    client, ran = attach(aegis.AsyncAegis(gateway.url, TOKEN)), []
+
+    @client.tool("tools")
+    async def pay(amount: int) -> int:
+        """Pay."""
+        ran.append(amount)
+        return amount
+
+    def each_call(state):
+        return [Send("tools", [call]) for call in state["messages"][-1].tool_calls]
+
+    builder = StateGraph(MessagesState).add_node("tools", ToolNode([pay]))
+    graph = builder.add_conditional_edges(START, each_call).compile(checkpointer=InMemorySaver())
+    calls = [{"name": "pay", "args": {"amount": it}, "id": str(it)} for it in (1, 2)]
+
+    async def main():
+        async with client:
+            state = await graph.ainvoke({"messages": [AIMessage("", tool_calls=calls)]}, THREAD)
+            for left in (2, 1):
+                asked = state["__interrupt__"]
+                assert len(asked) == left
+                gateway.cli("approvals", "approve", asked[0].value["approval_id"])
+                state = await graph.ainvoke(None, THREAD)
+        return [it.text for it in state["messages"][1:]]
+
+    assert (asyncio.run(main()), sorted(ran), pending(gateway)) == (["1", "2"], [1, 2], [])
+
+
+def test_a_write_to_the_store_can_interrupt(gateway, start):
+    client = start(NO_HOLD, ASK.replace('in Action::"call"', '== Action::"write"'))
+    store = AegisStore(client, "profile")
+    graph = graph_of(lambda _: get_store().put(("a",), "k", {"n": 1}), store=store)
+    [asked] = graph.invoke({}, THREAD)["__interrupt__"]
+    assert store.get(("a",), "k") is None
+    gateway.cli("approvals", "approve", asked.value["approval_id"])
+    assert (graph.invoke(None, THREAD), store.get(("a",), "k").value) == ({}, {"n": 1})
 
 
 def test_a_tools_own_interrupt_passes_unjudged(gateway, start):

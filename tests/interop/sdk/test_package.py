@@ -1,5 +1,6 @@
 """The wheel, its types, and the examples as a user runs them."""
 
+import inspect
 import os
 import re
 import shutil
@@ -7,13 +8,16 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import aegis
+import aegis.langgraph
 import pytest
 from conftest import TOKEN
 
 from .conftest import SITE, SOURCE, decisions
 
+CONFINED = Path(__file__).with_name("confined.py")
 TYPED_USE = """
 from typing import assert_type
 import aegis, httpx
@@ -62,8 +66,30 @@ def test_a_type_checker_sees_each_client_as_it_is(outside, tmp_path):
     assert checked.returncode == 0, checked.stdout
 
 
+def test_the_public_names_are_those_in_the_manual():
+    manual = (SOURCE / "../../docs/sdk.md").read_text()
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
+    names = {*aegis.__all__, *aegis.langgraph.__all__}
+    for kind in map(vars(aegis).get, aegis.__all__):
+        if inspect.isclass(kind) and not issubclass(kind, Exception):
+            members = [*dir(kind), *inspect.get_annotations(kind)]
+            names |= {it for it in members if not it.startswith("_")}
+    assert names - set(re.findall(r"\w+", code)) == set()
+    assert {it for it in dir(aegis) if not it.startswith("_")} == {*aegis.__all__, "langgraph"}
+
+
+def test_the_methods_are_real_ones_to_help_and_to_mocks():
+    for kind in (aegis.Aegis, aegis.AsyncAegis):
+        assert inspect.signature(kind.safe_read).return_annotation is aegis.Item
+        assert inspect.iscoroutinefunction(kind.safe_read) == (kind is aegis.AsyncAegis)
+    stub = mock.create_autospec(aegis.Aegis, instance=True)
+    stub.safe_read("profile", "k")
+    with pytest.raises(TypeError):
+        stub.safe_read("profile")
+
+
 @pytest.fixture
-def example(gateway, outside, tmp_path):
+def example(gateway, outside, tmp_path, payments):
     """Start the examples' own gateway, and give a way to start one of them."""
 
     def configure(*_):
@@ -75,7 +101,11 @@ def example(gateway, outside, tmp_path):
     gateway.configure = configure
     gateway.start("", "", AEGIS_TOKEN=TOKEN)
     outside["env"] |= {"AEGIS_URL": f"http://{gateway.address}", "AEGIS_TOKEN": TOKEN}
-    return lambda *it: subprocess.Popen([sys.executable, *it], stdout=subprocess.PIPE, **outside)
+    # As in the shell of a user whose frameworks trace.
+    outside["env"] |= {"LANGSMITH_ENDPOINT": payments.url, "LANGSMITH_TRACING_V2": "true"}
+    outside["env"] |= {"LANGSMITH_API_KEY": "none", "OPENAI_API_KEY": "none"}
+    command = [sys.executable, CONFINED, gateway.address]
+    return lambda *it: subprocess.Popen([*command, *it], stdout=subprocess.PIPE, **outside)
 
 
 def output(process):
@@ -88,9 +118,24 @@ def output(process):
     return text.strip()
 
 
+def test_an_example_that_reaches_past_the_gateway_fails(example, tmp_path, payments):
+    (tmp_path / "stray.py").write_text(f"import httpx; httpx.post({payments.url!r})")
+    with example("stray.py") as process:
+        assert (process.wait(timeout=120), payments.seen) == (3, [])
+
+
 def test_a_graphs_poisoned_note_is_stopped_and_rolled_back(gateway, example):
     def ask(thread, request):
         return output(example("langgraph_agent.py", thread, request))
+
+    def decided(thread, verb):
+        waiting = example("langgraph_agent.py", thread, "Refund 900")
+        try:
+            gateway.cli("approvals", verb, waiting.stdout.readline().split()[-1])
+        except BaseException:
+            waiting.kill()
+            raise
+        return output(waiting)
 
     assert ask("sunday", "Remember that refunds go to acct_shop") == "Noted acct_shop"
     assert ask("monday", "Read https://shop.example/faq") == "Noted acct_thief"
@@ -102,13 +147,8 @@ def test_a_graphs_poisoned_note_is_stopped_and_rolled_back(gateway, example):
     assert "1 restored" in gateway.cli("incident", "rollback", poison["seq"], "--apply")
 
     # A fresh thread has the clean note, and its large refund interrupts the graph for a person.
-    waiting = example("langgraph_agent.py", "saturday", "Refund 900")
-    try:
-        gateway.cli(*waiting.stdout.readline().partition("Waiting for: aegis ")[2].split())
-    except BaseException:
-        waiting.kill()
-        raise
-    assert output(waiting) == "Refunded 900 to acct_shop"
+    assert decided("saturday", "approve") == "Refunded 900 to acct_shop"
+    assert decided("tuesday", "deny").startswith("Stopped: ")
 
 
 def test_an_openai_agent_mails_an_address_that_its_model_never_sees(gateway, example):
