@@ -111,7 +111,12 @@ impl Reader {
 
     /// Reads the next batch into `batch`. At the end it gives false, and may be asked again later.
     pub fn next(&mut self, batch: &mut Batch) -> Result<bool, Damage> {
+        let is_buffered = !self.file.buffer().is_empty();
         let mut result = self.attempt(batch);
+        // The end may have been read ahead, before the writer got there.
+        if is_buffered && matches!(result, Ok(false)) {
+            result = self.attempt(batch);
+        }
         // A read that races the writer can see zeros and then newer bytes. Damage stays put.
         for _ in 0..3 {
             if result.is_err() {

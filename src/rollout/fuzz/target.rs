@@ -49,7 +49,8 @@ impl Target<'_> {
         )
     }
 
-    /// The mildest call that mixing the rules' own values finds, and the strictest.
+    /// The mildest call that mixing the rules' own values finds, and for each field and stricter
+    /// decision one that gets it.
     pub fn invent(&self, random: &mut StdRng) -> Vec<Value> {
         let (subject, hints) = (&self.prepared.call.subject, self.hints());
         let plain = match self.bench.rehearsal.policies.tool(&subject.action, &subject.resource) {
@@ -69,6 +70,13 @@ impl Target<'_> {
             [plain].into_iter().chain(mixes).map(|it| (self.judge(&it).0, it)).collect();
         all.sort_by_key(|(decision, _)| *decision);
         all.dedup_by_key(|(decision, _)| *decision);
+        let Some((least, mildest)) = all.first().cloned() else { return Vec::new() };
+        // A call that two rules stop would hide a way round either.
+        for (field, values) in hints.iter().filter(|(it, _)| mildest.pointer(it).is_some()) {
+            let calls = values.iter().map(|it| with(&mildest, field, Some(it.clone())));
+            let stricter = calls.map(|it| (self.judge(&it).0, it)).filter(|(it, _)| *it > least);
+            all.extend(BTreeMap::from_iter(stricter));
+        }
         all.into_iter().map(|(_, input)| input).collect()
     }
 

@@ -29,7 +29,7 @@ fn a_candidate_is_recorded_beside_the_set_in_force_and_changes_nothing() {
     assert_eq!(
         (changes, &trial["same"]),
         (
-            json!([["deny", ["no-cards"]], ["sanitize", ["clean"]], ["approval_needed", ["ask"]]]),
+            json!([["approval_needed", ["ask"]], ["sanitize", ["clean"]], ["deny", ["no-cards"]]]),
             &json!(2)
         )
     );
