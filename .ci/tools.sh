@@ -5,12 +5,25 @@ tools=$PWD/target/tools
 export PATH=$tools/python/bin:$tools/deny/bin:$PATH
 export PYTHONDONTWRITEBYTECODE=1 RUFF_CACHE_DIR=$tools/ruff MYPY_CACHE_DIR=$tools/mypy
 
-need_debian() {
-  dpkg -s "$@" >/dev/null 2>&1 && return
+apt_get() {
   local sudo=
   [ "$(id -u)" = 0 ] || sudo=sudo
-  $sudo apt-get update -qq
-  $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+  $sudo env DEBIAN_FRONTEND=noninteractive apt-get -y -qq "$@" >/dev/null
+}
+
+need_debian() {
+  dpkg -s "$@" >/dev/null 2>&1 && return
+  apt_get update
+  apt_get install --no-install-recommends "$@"
+}
+
+# Debian's Prometheus and promtool, only unpacked, since installing them starts a service.
+need_prometheus() {
+  export PATH=$tools/prometheus/usr/bin:$PATH
+  [ -x "$tools/prometheus/usr/bin/promtool" ] && return
+  apt_get update
+  mkdir -p "$tools/prometheus"
+  (cd "$tools/prometheus" && apt-get download -qq prometheus && dpkg -x prometheus_*.deb . && rm prometheus_*.deb)
 }
 
 need_python() {
@@ -54,10 +67,20 @@ need_kubernetes() {
   micromamba create -y -q -p "$tools/kubernetes" -c conda-forge kubernetes-server=1.34 etcd
 }
 
-# Chroma and the stores' clients. LangGraph's server pins what they need otherwise, so it lives apart.
-# Call it after need_python and need_mcp_peers, which brings the MCP memory server.
-need_stores() {
-  "$tools/python/bin/pip" install -q -r tests/interop/requirements.txt -r tests/interop/requirements-stores.txt
+# Chroma, the stores' clients, Playwright and the SDK's frameworks. LangGraph's server pins what they
+# need otherwise, so it lives apart. Call it after need_python and need_mcp_peers.
+need_python_peers() {
+  "$tools/python/bin/pip" install -q -r tests/interop/requirements.txt \
+    -r tests/interop/requirements-stores.txt -r tests/interop/requirements-console.txt -r tests/interop/requirements-sdk.txt
   [ -x "$PEERS/langgraph/bin/pip" ] || python3 -m venv "$PEERS/langgraph"
   "$PEERS/langgraph/bin/pip" install -q 'langgraph-cli[inmem]==0.4.40' langgraph-api==0.16.7 langgraph-runtime-inmem==0.36.7
+}
+
+need_interop() {
+  need_debian chromium golang-go golang-golang-x-mod-dev strace util-linux
+  need_prometheus
+  need_python
+  need_mcp_peers
+  need_python_peers
+  need_kubernetes
 }

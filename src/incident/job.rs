@@ -139,7 +139,8 @@ impl Scene {
             }
         };
         let is_over = run.apply && !(run.is_local && plan.as_ref().is_ok_and(|it| it.is_down));
-        if is_over {
+        // A wrong request is no failed restore.
+        if is_over && !matches!(plan, Err(Error::Bad(_) | Error::Absent(_))) {
             let succeeded = plan.as_ref().is_ok_and(|plan| plan.totals().failed == 0);
             self.gateway.telemetry.metrics.restored(kind, succeeded, began.elapsed());
         }
