@@ -77,7 +77,7 @@ need_python_peers() {
 }
 
 need_interop() {
-  need_debian chromium golang-go golang-golang-x-mod-dev strace util-linux
+  need_debian chromium golang-go golang-golang-x-mod-dev openssl strace util-linux
   need_prometheus
   need_python
   need_mcp_peers
