@@ -2,6 +2,8 @@
 
 const PROOF = "aegis.proof";
 const ROLES = ["viewer", "approver", "admin"];
+/** Between polls, however long one took: the computer may have slept through it. */
+const MAX_REST = 20_000;
 const TOKENS = /"[^"\\]*(?:\\.[^"\\]*)*"|[{}[\],:]|[^\s{}[\],:"]+/g;
 
 /**
@@ -152,7 +154,8 @@ export function poll(signal, milliseconds, work) {
     if (signal.aborted) return;
     const began = performance.now();
     if (!document.hidden) await work();
-    setTimeout(round, Math.max(milliseconds, 5 * (performance.now() - began)));
+    const rest = Math.min(5 * (performance.now() - began), MAX_REST);
+    setTimeout(round, Math.max(milliseconds, rest));
   };
   setTimeout(round, milliseconds);
 }

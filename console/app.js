@@ -139,7 +139,7 @@ function enter() {
 function account() {
   const { operator, role, groups } = session.who;
   const themes = [
-    ["system", "System theme"],
+    ["system", "Auto theme"],
     ["light", "Light"],
     ["dark", "Dark"],
   ];
@@ -148,7 +148,7 @@ function account() {
   theme.addEventListener("change", () => {
     localStorage.setItem(THEME, (document.documentElement.dataset.theme = theme.value));
   });
-  const who = h("p", h("strong", operator), h("small", [role, ...groups].join(" · ")));
+  const who = h("p", h("strong", operator), h("small", "Role: ", [role, ...groups].join(" · ")));
   return h("div.account", who, h("div.actions", theme, button("Sign out", signOut)));
 }
 
@@ -186,7 +186,9 @@ async function load(page, below, query, signal) {
     return await page({ path, query: Object.fromEntries(new URLSearchParams(query)), signal });
   } catch (error) {
     const title = error.status === 404 ? "Not found" : "This page cannot be shown";
-    return { title, body: [problem(error), h("div.actions", button("Try again", open))] };
+    const isFinal = error.status === 400 || error.status === 404;
+    const next = isFinal ? button("Go back", () => history.back()) : button("Try again", open);
+    return { title, body: [problem(error), h("div.actions", next)] };
   }
 }
 

@@ -1,6 +1,6 @@
 // Calls that wait for a person: the queue with its batches, and the page that messages link to.
 
-import { get, getPage, may, poll, post, session } from "./api.js";
+import { get, getPage, may, poll, post, session, tokens } from "./api.js";
 import { callName } from "./decisions.js";
 import { badge, brief, button, card, chips, commentField, confirmed, counted } from "./dom.js";
 import { empty, facts, field, fill, form, h, input, jsonBlock, link, needs } from "./dom.js";
@@ -161,7 +161,7 @@ function columns(all, tick) {
     h("a.row", { href: route(["approvals", it.id]) }, `${it.agent_id}: ${callName(it)}`),
     h("small", prose(it.reason)),
   ];
-  const waitsFor = (it) => chips(it.awaiting) || h("span.muted", "Any approver");
+  const waitsFor = (it) => chips(it.awaiting) || h("span.muted.unbroken", "Any approver");
   return [
     tick && ["Pick", tick, "tight"],
     ["Call", call, "third"],
@@ -171,8 +171,15 @@ function columns(all, tick) {
   ].filter(Boolean);
 }
 
+/** With a space after each mark, where a line can break. */
+function spaced(json) {
+  return tokens(json)
+    .map((token) => (token === "," || token === ":" ? `${token} ` : token))
+    .join("");
+}
+
 function glimpse(it) {
-  const text = it.arguments ?? it.excerpt ?? "";
+  const text = it.arguments ? spaced(it.arguments) : (it.excerpt ?? "");
   const isCut = !isShownWhole(it);
   return [
     h("code.glimpse", text.slice(0, GLIMPSE), text.length > GLIMPSE && "…"),
@@ -186,7 +193,8 @@ function glimpse(it) {
 }
 
 function isShownWhole(it) {
-  return it.arguments?.length <= GLIMPSE && it.hidden.length === 0 && !it.unscanned;
+  const fits = Boolean(it.arguments) && spaced(it.arguments).length <= GLIMPSE;
+  return fits && it.hidden.length === 0 && !it.unscanned;
 }
 
 function noApprovals(all, isNarrowed) {

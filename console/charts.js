@@ -32,11 +32,14 @@ export function periods(path, query) {
 /**
  * Decisions as stacked bars, with the same as a table.
  * @param {{trend: Step[], step_seconds: number}} report
+ * @param {string} [only] The one series to draw, which the others would dwarf.
  * @returns {HTMLElement}
  */
-export function trendChart({ trend, step_seconds: seconds }) {
-  const top = ceiling(Math.max(...trend.map((step) => step.decisions)));
-  const total = trend.reduce((sum, step) => sum + step.decisions, 0);
+export function trendChart({ trend, step_seconds: seconds }, only) {
+  const series = SERIES.filter(([, name]) => !only || name === only);
+  const heights = trend.map((step) => series.reduce((sum, [, , count]) => sum + count(step), 0));
+  const top = ceiling(Math.max(...heights));
+  const total = heights.reduce((sum, height) => sum + height, 0);
   const plot = svg(
     "svg",
     {
@@ -46,7 +49,7 @@ export function trendChart({ trend, step_seconds: seconds }) {
       "aria-label": `${counted(total, "decision")}, in steps of ${duration(seconds)}`,
     },
     [0, HEIGHT / 2, HEIGHT].map((y) => svg("path.rule", { d: `M0 ${y}H${trend.length}` })),
-    trend.map((step, at) => bar(step, at, top)),
+    trend.map((step, at) => bar(series, step, at, top)),
   );
   const ticks = new Set([trend[0], trend[trend.length >> 1], trend.at(-1)]);
   const columns = [
@@ -58,7 +61,7 @@ export function trendChart({ trend, step_seconds: seconds }) {
     "div.chart",
     h(
       "div.legend",
-      SERIES.map(([tone, name]) => h(`span.${tone}`, name)),
+      series.map(([tone, name]) => h(`span.${tone}`, name)),
     ),
     h(
       "div.plot",
@@ -80,9 +83,9 @@ export function trendChart({ trend, step_seconds: seconds }) {
   );
 }
 
-function bar(step, at, top) {
+function bar(series, step, at, top) {
   let y = HEIGHT;
-  const parts = SERIES.filter(([, , count]) => count(step) > 0).map(([tone, , count]) => {
+  const parts = series.filter(([, , count]) => count(step) > 0).map(([tone, , count]) => {
     // One refusal among a million calls still shows.
     const height = Math.max(1, (HEIGHT * count(step)) / top);
     return svg(`rect.${tone}`, { x: at + 0.12, width: 0.76, y: (y -= height), height });

@@ -111,14 +111,15 @@ export function percent(part, whole) {
 /** @param {number} seconds @returns {string} In the largest unit that fits. */
 export function duration(seconds) {
   const units = [
-    [86400, "d"],
+    [86400, "days"],
     [3600, "h"],
     [60, "min"],
     [1, "s"],
   ];
   const [size, unit] = units.find(([least]) => seconds >= least) ?? [0.001, "ms"];
   const value = seconds / size;
-  return `${number(Number(value.toFixed(value < 10 ? 1 : 0)))} ${unit}`;
+  const rounded = Number(value.toFixed(value < 10 ? 1 : 0));
+  return unit === "days" ? counted(rounded, "day") : `${number(rounded)} ${unit}`;
 }
 
 /** @param {string} time @param {boolean} [seconds] @returns {string} In the browser's zone. */

@@ -29,11 +29,15 @@ export async function explainPage({ path: [seq], signal }) {
   const follow = (page, text) =>
     h("a.button", { href: route([page, record.call ?? record.seq]) }, text);
   const standIn = `Record ${seq} is about this decision: it is its outcome, a read or a repeat.`;
+  const asked =
+    found.action === "unknown"
+      ? " sent a request that was refused before its action was known."
+      : [" asked for ", h("code", callName(found))];
   const raw = h("details", h("summary", "The record as JSON"), jsonBlock(JSON.stringify(record)));
   return {
     title: `Decision #${record.seq}`,
     back: ["#/decisions", "Decisions"],
-    lead: [`${found.agent_id ?? "An unidentified caller"} asked for `, h("code", callName(found))],
+    lead: [found.agent_id ?? "An unidentified caller", asked],
     tools: record.session && [
       follow("origin", "What led to this?"),
       (record.admitted || record.call) && follow("incidents", "What followed?"),
@@ -62,6 +66,7 @@ export async function tryPage({ query, signal }) {
     call.labels = labels.split(/[\s,]+/).filter(Boolean);
     const found = await post("v1/policy/explain", { call }, { signal });
     fill(result, outcome(found), rules(found.rules), card("The call", particulars(found, {})));
+    result.firstChild.scrollIntoView({ block: "nearest" });
   };
   const actions = known.actions.slice(0, 500).map((value) => h("option", { value }));
   const action = {
@@ -101,9 +106,10 @@ export async function tryPage({ query, signal }) {
 function outcome({ record, decision, enforced, reason, shadow, candidate, notes: caveats }) {
   const isDone = Boolean(record) && (enforced || decision === "allow");
   const other = (text, it) =>
+    it.decision !== decision &&
     h("p.aside", verdict(it.decision, false), h("span", text), chips(it.policy_ids));
   return card(
-    ["What Aegis decided", verdict(decision, isDone)],
+    [record ? "What Aegis decided" : "What Aegis would decide", verdict(decision, isDone)],
     h("p.large", prose(reason)),
     h(
       "p.muted",
@@ -146,7 +152,11 @@ function ruleItem({ id, effect, shadow, result, error, place, text }) {
       shadow && badge("trial", "On trial, not enforced"),
     ),
     result === "error" && h("p", error && prose(error), ` So ${consequence}.`),
-    h("details", h("summary", `Its text, at ${place}`), h("pre", text.replaceAll("\r\n", "\n"))),
+    h(
+      "details",
+      h("summary", { title: place }, `Its text, at ${place.split("/").pop()}`),
+      h("pre", text.replaceAll("\r\n", "\n")),
+    ),
   );
 }
 

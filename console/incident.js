@@ -133,7 +133,7 @@ export async function originPage({ path: [record], signal }) {
   const columns = [
     ["What it saw", what, "wide"],
     ["Labels", (it) => chips(it.labels, "warn")],
-    ["From", (it) => it.agent_id],
+    ["Agent", (it) => it.agent_id],
     ["Seen", (it) => when(it.seen), "tight"],
     ["Next", next, "wide"],
   ];
@@ -175,7 +175,7 @@ export async function incidentPage({ path: [record], query, signal }) {
     const all = await get("v1/incident/contained", { signal });
     const held = all.find((it) => it.incident === root.seq);
     fill(state, held ? badge("info", "Contained") : badge("plain", "Not contained"));
-    fill(containing, containStep(asked, totals, held, redraw));
+    fill(containing, containStep(asked, held, redraw));
     fill(releasing, releaseStep(root.seq, held, redraw));
   };
   await redraw();
@@ -266,7 +266,7 @@ function narrowing({ record, since, until, exclude }) {
   );
 }
 
-function containStep(asked, totals, held, redraw) {
+function containStep(asked, held, redraw) {
   const contain = async () => {
     const preview = await post("v1/incident/contain", asked);
     const standing = preview.standing.join(", ");
@@ -289,9 +289,8 @@ function containStep(asked, totals, held, redraw) {
     const [writes, sessions] = [counted(held.writes, "write"), counted(held.sessions, "session")];
     return h("p", `Contained: ${writes} hidden, ${sessions} suspended.`);
   }
-  const sessions = counted(totals.sessions, "session");
   return [
-    h("p.muted", `Hide what it wrote, and suspend the ${sessions} it reached. Other work goes on.`),
+    h("p.muted", "Hide what it wrote, and suspend the sessions it reached. Other work goes on."),
     may("admin") ? h("div.actions", button("Contain…", contain)) : needs("admin", "Containing"),
   ];
 }
@@ -429,11 +428,11 @@ function releaseStep(seq, held, redraw) {
     held.sessions > 0 && release("Resume the sessions", resume, true),
     release("Release everything", everything, false),
   );
+  const advice = held.sessions
+    ? "Resume sessions once their agents have dropped their context, which has the poison."
+    : "No session is suspended. What it wrote stays hidden, unless this was a false alarm.";
   return [
-    h(
-      "p.muted",
-      "Resume sessions once their agents have dropped their context, which has the poison.",
-    ),
+    h("p.muted", advice),
     may("admin") ? choices : needs("admin", "Releasing"),
   ];
 }

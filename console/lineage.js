@@ -16,6 +16,7 @@ const DEEPEST = 5;
 /** @param {object} root A scope's `root`. @returns {string} How the incident began. */
 export function rootName({ start, agent_id: agent, action, resource }) {
   if (start === "write") return `${agent ?? "An operator"} wrote to ${nameOf(resource)}`;
+  if (start === "reply" && action === "read") return `${agent} read from ${nameOf(resource)}`;
   if (start === "reply") return `${agent} got the reply of ${action}`;
   if (start === "unverified") return `An unverified item of ${nameOf(resource)} was read`;
   return `An operator's ${action}`;
@@ -35,7 +36,7 @@ export function lineage(scope, signal) {
   const watch = new ResizeObserver(() =>
     requestAnimationFrame(() => {
       element.classList.toggle("across", element.clientWidth >= columns * COLUMN);
-      element.style.setProperty("--column", `${Math.min(280, element.clientWidth / columns)}px`);
+      element.style.setProperty("--column", `${Math.min(340, element.clientWidth / columns)}px`);
       connect(element, arrows);
     }),
   );

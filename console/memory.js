@@ -161,7 +161,10 @@ export async function itemPage({ path, signal }) {
     const all = await post("v1/memory/show", { item }, { signal });
     let shown = wanted ? all.find((it) => String(it.version) === wanted) : all[0];
     shown ??= (await post("v1/memory/show", { item: path.join("/") }, { signal }))[0];
-    const main = [review(shown, draw), provenance(shown, draw), content(shown)];
+    // Whoever reviews a version should come to its content before the buttons.
+    const main = shown.quarantined
+      ? [content(shown), review(shown, draw), provenance(shown, draw)]
+      : [provenance(shown, draw), content(shown)];
     fill(body, h("div.stack", main), historyCard(all, shown));
   };
   await draw();
@@ -174,7 +177,6 @@ export async function itemPage({ path, signal }) {
 }
 
 function review(it, redraw) {
-  if (!it.quarantined) return null;
   const act = (verb, effect, done, tone) => {
     const question = { title: `${verb} this version?`, body: h("p", effect), verb };
     const send = (comment) => post(`v1/memory/${verb.toLowerCase()}`, { item: it.ref, comment });

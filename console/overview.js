@@ -12,7 +12,7 @@ const QUARANTINE_COUNTED = 100;
 export async function overviewPage({ query, signal }) {
   const since = query.since ?? "24h";
   // Each part comes by itself, so a slow or failing one does not hide what is urgent.
-  const part = (draw, milliseconds) => {
+  const part = (draw) => {
     const element = h("div.stack", waiting());
     let shown;
     const look = async () => {
@@ -21,7 +21,9 @@ export async function overviewPage({ query, signal }) {
       shown = content.textContent;
       fill(element, content);
     };
-    if (milliseconds) poll(signal, milliseconds, look);
+    // Drawing it again would close a table that has been opened, or turn its page back.
+    const isInUse = () => element.querySelector("details[open], button:focus");
+    poll(signal, 10_000, () => isInUse() || look());
     look();
     return element;
   };
@@ -30,7 +32,7 @@ export async function overviewPage({ query, signal }) {
     lead: "What your agents asked for, and what Aegis did about it.",
     tools: periods([], { since }),
     body: [
-      part(attention, 10_000),
+      part(attention),
       part(activity),
       h(
         "div.halves",
@@ -69,8 +71,9 @@ async function attention(signal) {
     ],
   ].filter(([count]) => count > 0);
   const items = all.map(([, tone, text, href]) => h(`a.notice.${tone}`, { href }, text));
-  const calm = h("p.notice.good", "Nothing is waiting for a person.");
-  return h("section.attention", { "aria-label": "Needs attention" }, all.length ? items : calm);
+  const isCalm = health.approvals_pending + quarantined.length === 0;
+  const calm = isCalm && h("p.notice.good", "No call or write is waiting for a person.");
+  return h("section.attention", { "aria-label": "Needs attention" }, items, calm);
 }
 
 async function activity(signal, since) {
@@ -116,7 +119,8 @@ async function speed(signal) {
   const restores = (result) => sum(samples(metrics, "restores_total"), `result="${result}"`);
   const typical = (name, none) => {
     const [half, most] = [0.5, 0.95].map((share) => bound(metrics, name, share));
-    return half ? `Half ${half}, 95% ${most}` : h("span.muted", none);
+    if (!half) return h("span.muted", none);
+    return half === most ? `95% ${most}` : `Half ${half}, 95% ${most}`;
   };
   const rollbacks = `${number(restores("succeeded"))} of ${number(restores("tried"))} succeeded`;
   return facts([

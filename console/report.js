@@ -26,10 +26,11 @@ export async function reportPage({ query, signal }) {
     tools: periods(["report"], period),
     body: [
       headline(report, period),
-      totals.would_block === 0 && h("div.card", nothingBlocked(report)),
-      totals.decisions > 0 && card(["Over time", h("span.muted", span)], trendChart(report)),
+      totals.would_block > 0
+        ? card(["Over time", h("span.muted", span)], trendChart(report, "Would block"))
+        : h("div.card", nothingBlocked(report)),
       totals.would_block > 0 && BREAKDOWNS.map((it) => breakdown(report, it, period)),
-      report.candidates.map(candidate),
+      report.candidates.map((it) => candidate(it, report.mode)),
       neverFired(report.never_fired),
       notes(report.caveats),
     ],
@@ -102,10 +103,10 @@ function examples(records) {
   return h("span.chips", records.slice(0, 3).map(recordLink));
 }
 
-function candidate({ policy_version: version, same, changes }) {
+function candidate({ policy_version: version, same, changes }, mode) {
   const changed = changes.reduce((sum, it) => sum + it.count, 0);
   const columns = [
-    ["In force", (it) => verdict(it.was)],
+    ["In force", (it) => verdict(it.was, mode !== "shadow")],
     ["Candidate", (it) => verdict(it.now, false)],
     ["Rules", (it) => chips(it.policy_ids), "wide"],
     ["Calls", (it) => number(it.count), "count"],
