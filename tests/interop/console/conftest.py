@@ -99,7 +99,7 @@ class Site:
         return self.call("GET", f"/v1/memory/{item}", **who)[1].get("value")
 
     def mislead(self, session):
-        assert self.call("GET", "/search/page", session=session)[0] == 200
+        assert self.call("POST", "/search/page", {}, session=session)[0] == 200
 
     def poison(self):
         """A page misleads one agent, and another sends mail. Gives the bad write's record."""
@@ -124,6 +124,7 @@ class Console:
 
     def __init__(self, browser, site, **options):
         self.site, self.faults, self.refusals = site, [], set()
+        self.may_be_cut_off = False
         self.context = browser.new_context(**{"viewport": {"width": 1360, "height": 900}} | options)
         self.context.add_init_script(REPORT_BREACHES)
         self.page = self.context.new_page()
@@ -136,6 +137,8 @@ class Console:
         self.rows = self.main.locator("tbody tr")
 
     def logged(self, message):
+        if self.may_be_cut_off and "net::ERR_" in message.text:
+            return
         status = re.match(r"Failed to load resource: .* status of (\d+)", message.text)
         if message.type == "error" and not (status and int(status[1]) in self.refusals):
             self.faults.append(f"{message.text} at {message.location['url']}")
@@ -145,7 +148,11 @@ class Console:
             self.faults.append(f"a request to {request.url}")
 
     def go(self, place=""):
+        """Returns once the last page is gone, so that its text cannot pass for the next one's."""
+        last = self.page.query_selector(".frame h1")
         self.page.goto(f"{self.site.origin}/console/#/{place}")
+        if last:
+            last.wait_for_element_state("hidden")
 
     def sign_in(self, operator):
         self.page.get_by_label("Operator token").fill(TOKENS[operator])

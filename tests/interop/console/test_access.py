@@ -2,7 +2,7 @@
 
 from http.server import BaseHTTPRequestHandler
 
-from conftest import stand_in
+from conftest import eventually, stand_in
 from playwright.sync_api import expect
 
 from .conftest import TOKENS
@@ -17,10 +17,21 @@ ATTEMPTS = """async ([origin, id]) => {
   ];
   const ends = [];
   for (const [url, request] of tries) {
-    const reply = fetch(url, { ...request, credentials: "include" });
-    ends.push(await reply.then((it) => it.type, () => "blocked"));
+    const signal = AbortSignal.timeout(30_000);
+    const reply = fetch(url, { ...request, credentials: "include", signal });
+    ends.push(await reply.then((it) => it.type, () => (signal.aborted ? "late" : "blocked")));
   }
   return ends;
+}"""
+
+BREACHES = """() => {
+  const tries = [
+    () => (document.body.innerHTML = "<b>markup</b>"),
+    () => (document.createElement("script").text = "alert(1)"),
+    () => trustedTypes.createPolicy("default", { createHTML: (text) => text }),
+    () => document.body.setAttribute("style", "display: none"),
+  ];
+  for (const attempt of tries) try { attempt(); } catch {}
 }"""
 
 
@@ -105,6 +116,23 @@ def test_a_role_is_offered_only_what_it_may_do_and_told_why(site, visit):
     expect(admin.main.get_by_role("button")).to_have_text(["Deny"])
 
 
+def test_the_content_security_policy_keeps_text_from_becoming_markup(site, visit):
+    site.start()
+    console = visit("vera")
+    console.is_at("Overview")
+    console.page.evaluate(BREACHES)
+
+    def breaches():
+        console.is_at("Overview")
+        found = sorted(it.split()[1] for it in console.faults if it.startswith("CSP: "))
+        return len(found) == 4 and found
+
+    expected = ["require-trusted-types-for"] * 2 + ["style-src-attr", "trusted-types"]
+    assert eventually(breaches) == expected
+    expect(console.main).to_be_visible()
+    console.faults.clear()
+
+
 def test_another_site_cannot_act_read_or_frame(site, visit):
     approval = site.start().ask(900)
     console = visit("ana", f"approvals/{approval}")
@@ -119,8 +147,9 @@ def test_another_site_cannot_act_read_or_frame(site, visit):
         assert page.evaluate(ATTEMPTS, [site.origin, approval]) == ["opaque", "blocked", "blocked"]
         with page.expect_response(target) as reply:
             page.get_by_role("button", name="Win").click()
-        assert reply.value.status in (401, 403)
-        page.close()
+        assert reply.value.status == 403
+        # Closing a page while it loads can hang, and nothing times that out.
+        page.wait_for_url(target)
     assert site.status_of(approval) == "pending"
 
     console.button("Approve").click()

@@ -5,6 +5,8 @@ import json
 from conftest import eventually
 from playwright.sync_api import expect
 
+from .conftest import POLICIES
+
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 
 
@@ -69,6 +71,21 @@ def test_a_batch_decides_just_what_was_picked_and_says_what_it_could_not(site, v
     expect(console.main.get_by_role("alert")).to_contain_text(f"{fourth} was not decided")
     statuses = [site.status_of(it) for it in [first, second, third, late]]
     assert statuses == ["approved", "denied", "approved", "pending"]
+
+
+def test_a_call_that_needs_two_groups_waits_for_both(site, visit):
+    legal = """@id("legal-sees-refunds") @approval("legal")
+               forbid (principal, action == Action::"pay.refund", resource);"""
+    approval = site.start(policies=POLICIES + legal).ask(900)
+    first = visit("ana", f"approvals/{approval}")
+    first.button("Approve").click()
+    first.shows("It waits for someone in legal", "Your groups have approved it already")
+    assert site.status_of(approval) == "pending"
+    visit("omar", f"approvals/{approval}").button("Approve").click()
+    first.shows("Approved by omar")
+    first.button("Withdraw the approval").click()
+    first.shows("Denied by ana")
+    assert site.status_of(approval) == "denied"
 
 
 def test_an_agents_text_stays_text_and_its_numbers_stay_exact(site, visit):

@@ -23,7 +23,7 @@ def test_an_analyst_follows_an_incident_and_rolls_it_back(site, visit, tmp_path)
     console.button("Contain…").click()
     console.confirm("Contain")
     console.shows("2 sessions suspended")
-    assert site.call("GET", "/search/page", agent="mailer", session="thu")[0] == 403
+    assert site.call("GET", "/v1/memory/profile", agent="mailer", session="thu")[0] == 403
 
     console.button("Preview the rollback").click()
     console.shows("Will be restored", "To version 1", "Will be deleted")
@@ -47,7 +47,7 @@ def test_an_analyst_follows_an_incident_and_rolls_it_back(site, visit, tmp_path)
 
     console.button("Resume the sessions…").click()
     console.confirm("Resume the sessions")
-    assert site.call("GET", "/search/page", agent="mailer", session="thu")[0] == 200
+    assert site.call("GET", "/v1/memory/profile", agent="mailer", session="thu")[0] == 200
     assert len(site.operations("incident.scope")) == 1
 
 
@@ -76,18 +76,47 @@ def test_an_items_history_leads_to_a_lineage_that_can_be_narrowed(site, visit):
 
 def test_a_write_in_quarantine_is_read_and_then_confirmed_or_discarded(site, visit):
     site.start().mislead("monday")
-    for key in ["good", "bad"]:
-        site.write(f"notes/{key}", f"a {key} note", session="monday")
+    good, bad = (site.write(f"notes/{it}", it, session="monday")["ref"] for it in ["good", "bad"])
     console = visit("ana")
     console.main.get_by_role("link", name="2 memory writes in quarantine").click()
-    for left, verb in [(2, "Confirm"), (1, "Discard")]:
+    for left, item, text, verb in [(2, good, "good", "Confirm"), (1, bad, "bad", "Discard")]:
         expect(console.link("Review")).to_have_count(left)
-        console.link("Review").first.click()
+        row = console.rows.filter(has=console.page.get_by_title(item))
+        row.get_by_role("link", name="Review").click()
         console.button("Reveal the content").click()
-        console.shows('"a good note"' if verb == "Confirm" else '"a bad note"')
+        console.shows(f'Value"{text}"')
         console.button(verb).click()
         console.confirm(verb)
         console.shows(f"{verb}edBy an operator")
         console.go("quarantine")
     console.shows("Nothing is in quarantine")
-    assert [site.read(f"notes/{key}") for key in ["good", "bad"]] == ["a good note", None]
+    assert [site.read(f"notes/{key}") for key in ["good", "bad"]] == ["good", None]
+
+
+def test_a_false_alarm_is_undone_released_and_cleared(site, visit):
+    poison = site.start().poison()
+    site.gateway.cli("incident", "contain", poison, "--apply")
+    console = visit("root", "incidents")
+    console.link(f"Incident #{poison}").click()
+    console.button("Release everything…").click()
+    console.confirm("Release everything")
+    console.shows("Not contained")
+    assert site.read("profile/bank", session="friday") == "account 666"
+
+    def roll_back():
+        console.button("Preview the rollback").click()
+        console.button("Roll back 2 items…").click()
+        console.confirm("Roll back")
+        return site.read("profile/bank", session="friday")
+
+    assert roll_back() == "account 1"
+    console.link("Undo this rollback").click()
+    console.shows("An operator's")
+    assert roll_back() == "account 666"
+
+    console.go("memory?namespace=profile")
+    console.page.get_by_label("Key").fill("bank")
+    console.button("Find").click()
+    console.button("Clear untrusted").click()
+    console.confirm("Clear")
+    console.shows("LabelsNone")

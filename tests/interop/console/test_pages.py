@@ -2,9 +2,10 @@
 
 import re
 
+from conftest import eventually
 from playwright.sync_api import expect
 
-from .conftest import PHONE, TOKENS
+from .conftest import PHONE, POLICIES, TOKENS
 
 OVERFLOW = """() => [...document.querySelectorAll("html, main *")]
   .filter((it) => it.matches("html, .listing") ? it.scrollWidth > it.clientWidth
@@ -18,7 +19,7 @@ def test_the_figures_lead_to_decisions_and_their_reasons(site, visit):
     console = visit("ana")
     for figure in ["Decisions4", "Denied125%", "Would block125%"]:
         expect(console.main.locator(".figure").filter(has_text=figure)).to_have_count(1)
-    console.shows("3 of 1000 calls in 1h", "Time to decideHalf within")
+    console.shows("3 of 1000 calls in 1h", "95% within")
 
     console.main.get_by_role("link", name=re.compile("^Denied")).click()
     console.is_at("Decisions")
@@ -48,6 +49,33 @@ def test_the_figures_lead_to_decisions_and_their_reasons(site, visit):
     assert len(site.tool.seen) == 3
 
 
+def test_shadow_mode_and_candidate_rules_say_what_would_have_happened(site, visit, tmp_path):
+    (tmp_path / "next").mkdir()
+    (tmp_path / "next/main.cedar").write_text(POLICIES.replace("5000.0", "800.0"))
+    site.start(more='mode = "shadow"\ncandidate_policies = "next"')
+    assert [site.refund(amount)[0] for amount in [40, 900, 9000]] == [200, 200, 200]
+    console = visit("vera", "report")
+    expect(console.page.get_by_role("banner")).to_contain_text("Shadow mode")
+    console.shows("Would block2", "They decide 1 call differently")
+    expect(console.region("By rule")).to_contain_text("refund-cap")
+    changed = console.region("Candidate rules").locator("tbody tr")
+    expect(changed).to_contain_text("Would holdWould denyrefund-cap")
+    changed.get_by_role("link").click()
+    console.shows("In shadow mode, that is only recorded", "under the candidate rules")
+
+
+def test_a_gateway_that_has_stopped_is_said_not_to_answer(site, visit):
+    site.start().refund(1)
+    console = visit("vera", "decisions")
+    console.may_be_cut_off = True
+    expect(console.rows).to_have_count(1)
+    site.gateway.stop()
+    expect(console.main.get_by_role("alert")).to_have_text("The gateway does not answer.")
+    expect(console.rows).to_have_count(1)
+    console.go("trace")
+    console.is_at("This page cannot be shown")
+
+
 def test_decisions_come_in_live_and_can_be_paused(site, visit):
     site.start().refund(1)
     console = visit()
@@ -64,8 +92,8 @@ def test_decisions_come_in_live_and_can_be_paused(site, visit):
     console.button("Pause").click()
     site.ask(900)
     # The count of approvals is looked at less often than decisions are.
-    page.clock.run_for(20_000)
-    expect(page.get_by_role("link", name="Approvals 1")).to_be_visible()
+    count = page.get_by_role("link", name="Approvals 1")
+    eventually(lambda: page.clock.run_for(10_000) or count.is_visible())
     expect(console.rows).to_have_count(2)
     console.button("Resume").click()
     expect(console.rows).to_have_count(3)
@@ -98,9 +126,9 @@ def test_long_listings_are_paged(site, visit):
 
 def test_each_empty_page_says_what_would_fill_it(site, visit):
     site.start()
-    console = visit("root")
+    console = visit("root", "trace")
     for place, *texts in [
-        ("", "Nothing is waiting for a person", "Point an agent at the gateway"),
+        ("", "No call or write is waiting", "Point an agent at the gateway"),
         ("decisions", "No decisions yet"),
         ("report", "No calls in this period", "@shadow"),
         ("approvals", "Nothing is waiting for approval", "@approval"),
@@ -162,7 +190,7 @@ def test_every_page_fits_a_phone(site, visit):
     site.refund(250)
     approval = site.ask(900, note="long" * 200)
     item = site.write("notes/a", "text", session="monday")["ref"]
-    console = visit("ana", **PHONE, color_scheme="dark")
+    console = visit("ana", "trace", **PHONE, color_scheme="dark")
     for place, *texts in [
         ("", "Decisions over time", "refund-rate", "in quarantine", "Time to decide"),
         ("decisions", "mail.send"),
