@@ -102,7 +102,10 @@ enum Command {
     /// Check the config, keys, disk, upstreams and collector, and say how to fix what is wrong
     Doctor(doctor::Arguments),
     /// Print a script that completes these commands in a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]

@@ -58,7 +58,7 @@ pub(super) fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<(), Fail
         let headings = ["RECORD", "TIME", "AGENT", "ACTION", "WAS", "NOW", "REASON"];
         admin::print(replayed.raw("differences").as_bytes(), false, (headings, "No decision that could be made again differs."), cells, out)?;
         let [same, different, other] = ["same", "different", "not_by_policy"].map(|name| replayed.text(name));
-        writeln!(out, "{same} the same, {different} different; {other} had been refused by something else than a policy.")?;
+        writeln!(out, "{same} the same, {different} different; {other} had been refused by something other than a policy.")?;
         let undecided: std::collections::BTreeMap<String, serde_json::Value> = serde_json::from_str(replayed.raw("undecided")).unwrap_or_default();
         for (why, tally) in undecided {
             let [count, first] = ["count", "first"].map(|name| tally.get(name).map(ToString::to_string).unwrap_or_default());

@@ -37,6 +37,19 @@ impl Constraints {
         self.compare(shape, before, after, &mut Vec::new())
     }
 
+    /// Whether `broken` could name one of the top-level fields that `may_change`.
+    pub fn may_break(&self, input: &Shape, may_change: impl Fn(&str) -> bool) -> bool {
+        fn has_number(shape: &Shape) -> bool {
+            match shape {
+                Shape::List(element) => has_number(element),
+                Shape::Record(fields) => fields.iter().any(|it| has_number(&it.shape)),
+                _ => matches!(shape, Shape::Integer | Shape::Decimal),
+            }
+        }
+        let numbers = input.fields().iter().filter(|it| has_number(&it.shape)).map(|it| &*it.name);
+        numbers.chain(self.0.keys().filter_map(|path| Some(&**path.first()?))).any(may_change)
+    }
+
     fn compare(
         &self,
         shape: &Shape,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::inspect::Inspection;
 use super::judge::{Judge, Judged};
 use super::{Gateway, unblocking};
-use crate::call::{Call, Item, Kind, Mode, Subject, Verdict};
+use crate::call::{Call, Decision, Item, Kind, Mode, Subject, Verdict};
 use crate::clock::Time;
 use crate::dlp::Scanner;
 use crate::handles::{Mint, Values};
@@ -59,9 +59,13 @@ impl Gateway {
                 self.limits.spent(candidate.limits_read(), &call.subject, now);
         }
         let judge = self.judge_of(&subject, &candidate, now);
-        let Verdict { decision, policy_ids, .. } =
+        let Verdict { decision, policy_ids, sanitized, approval_groups, .. } =
             unblocking(&call.items, || judge.judge(call, inspection)).verdict;
-        let instead_of = Some(verdict.decision).filter(|it| *it != decision);
+        let does_the_same =
+            (&sanitized, &approval_groups) == (&verdict.sanitized, &verdict.approval_groups);
+        let differs =
+            decision != verdict.decision || (decision != Decision::Deny && !does_the_same);
+        let instead_of = differs.then_some(verdict.decision);
         Some(
             Opinion {
                 policy_version: candidate.version().clone(),

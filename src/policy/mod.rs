@@ -59,6 +59,9 @@ pub struct Sources {
     /// Digests of the settings.
     pub dlp: [u8; 32],
     pub labels: [u8; 32],
+    pub authors: [u8; 32],
+    /// Each limit's settings, by its id.
+    pub limits: BTreeMap<Name, String>,
 }
 
 #[derive(Debug)]
@@ -289,9 +292,13 @@ impl Sources {
             tools.chain([(name, &upstream.labels)])
         });
         let labels = Vec::from_iter(of_agents.chain(of_upstreams).filter(|(_, it)| !it.is_empty()));
-        let [dlp, labels] =
-            [format!("{:?}", config.dlp), format!("{labels:?}")].map(|it| sha256(&[it.as_bytes()]));
-        Self { kinds: config.dlp.kinds.keys().copied().collect(), dlp, labels }
+        let trusted = config.agents.iter().filter(|(_, agent)| !agent.author.is_model());
+        let authors = Vec::from_iter(trusted.map(|(name, agent)| (name, agent.author)));
+        let [dlp, labels, authors] =
+            [format!("{:?}", config.dlp), format!("{labels:?}"), format!("{authors:?}")]
+                .map(|it| sha256(&[it.as_bytes()]));
+        let limits = config.limits.iter().map(|it| (it.id.clone(), format!("{it:?}"))).collect();
+        Self { kinds: config.dlp.kinds.keys().copied().collect(), dlp, labels, authors, limits }
     }
 }
 

@@ -47,7 +47,12 @@ pub(super) fn applies(
             false => return None,
         }
     } else if !can_hold(&rule.policy.condition()) {
-        "its conditions contradict each other".into()
+        let rest = if rule.forbids {
+            ", so it denies only a call that it cannot be applied to"
+        } else {
+            ""
+        };
+        format!("its conditions contradict each other{rest}")
     } else if !rule.forbids
         && let Some(all) = situations.iter().map(|it| overruled_in(it)).collect::<Option<Vec<_>>>()
     {

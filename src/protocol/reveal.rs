@@ -71,9 +71,13 @@ impl Target for Answer<'_> {
     async fn forward(
         self,
         opened: Option<Vec<Item>>,
-        _: &Receipt,
+        receipt: &Receipt,
         exchange: &mut Exchange,
     ) -> Result<Response<Body>, Refusal> {
+        if receipt.is_waiver() {
+            let reason = "the trace cannot be written, and no value is revealed without a record";
+            return Err(Refusal::new(Code::TraceUnavailable, reason));
+        }
         exchange.answered(200);
         let item = opened.and_then(|mut items| items.pop()).unwrap_or(self.item);
         let is_json = item.arguments().next().is_some();

@@ -63,7 +63,8 @@ impl Suite {
                 let (start, mut typed) = (case.span().start, case.into_inner());
                 typed.agent = typed.agent.or(agent.clone().map(Spanned::into_inner));
                 typed.name.get_or_insert_with(|| format!("case {number}"));
-                match check(&typed, bench).and_then(|()| bench.prepare(&typed)) {
+                let prepared = check(&typed, bench).and_then(|()| bench.prepare(&typed));
+                match prepared.and_then(|it| check_fields(&it, bench).map(|()| it)) {
                     Ok(prepared) => suite.0.push(Case {
                         file: file.clone(),
                         place: source.locate(start),
@@ -85,6 +86,9 @@ impl Suite {
         let test = |Case { file, place, typed, prepared }: &Case| {
             let (rehearsed, rules) = bench.judge(prepared);
             let verdict = rehearsed.verdict;
+            let erred = BTreeSet::from_iter(
+                rules.iter().filter(|it| it.result == Outcome::Error).map(|it| it.id.clone()),
+            );
             let matched =
                 rules.into_iter().filter(|it| it.result != Outcome::NotMatched).map(|it| it.id);
             let matched: BTreeSet<_> = matched.chain(verdict.policy_ids.iter().cloned()).collect();
@@ -110,7 +114,7 @@ impl Suite {
                 (wanted != got)
                     .then(|| format!("expected these kinds to be replaced: {wanted}; got: {got}"))
             };
-            exercised.extend(matched);
+            exercised.extend(matched.difference(&erred).cloned());
             Tested {
                 file: file.clone(),
                 place: place.clone(),
@@ -160,6 +164,28 @@ fn check(typed: &Typed, bench: Bench<'_>) -> Result<(), Mistake> {
         .try_for_each(|it| known("sanitized", it, "a kind that is on", kinds.clone()))
 }
 
+/// An undeclared field is fine, unless it is like a declared one that the call lacks.
+fn check_fields(Prepared { call, .. }: &Prepared, bench: Bench<'_>) -> Result<(), Mistake> {
+    let tool = bench.rehearsal.policies.tool(&call.subject.action, &call.subject.resource);
+    let declared = Vec::from_iter(tool.iter().flat_map(|it| it.input.fields()).map(|it| &*it.name));
+    let members = call.items.iter().flat_map(|it| it.arguments()).flat_map(|it| it.root.members());
+    let given = Vec::from_iter(members.filter_map(|(name, _)| Some(name.as_str()?.into_owned())));
+    for name in given.iter().filter(|name| !declared.contains(&name.as_str())) {
+        let mut lacking = declared.iter().filter(|it| given.iter().all(|name| name != *it));
+        // Another letter case is what the gateway refuses, and a case may well test that.
+        let is_like = |it: &&&str| {
+            !it.eq_ignore_ascii_case(name) && it.len() > 3 && strsim::osa_distance(it, name) == 1
+        };
+        if let Some(meant) = lacking.find(is_like) {
+            return Err(mistake(
+                "input",
+                format!("the tool has no field `{name}`; did you mean `{meant}`?"),
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// The line of a case that sets `key`, or else its first.
 fn line_of(key: &str, case: Range<usize>, source: &Source) -> Range<usize> {
     let text = source.text().get(case.clone()).unwrap_or_default();
@@ -169,7 +195,8 @@ fn line_of(key: &str, case: Range<usize>, source: &Source) -> Range<usize> {
     });
     let first = lines.next().unwrap_or_default();
     let sets = |line: &str| {
-        line.strip_prefix(key).is_some_and(|rest| rest.trim_start().starts_with(['=', '.']))
+        let line = line.strip_prefix("[case.").unwrap_or(line);
+        line.strip_prefix(key).is_some_and(|rest| rest.trim_start().starts_with(['=', '.', ']']))
     };
     let (start, line) = lines.find(|(_, line)| sets(line)).unwrap_or(first);
     start..start + line.len()

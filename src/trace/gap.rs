@@ -27,9 +27,12 @@ impl Trace {
         if !self.may_be_waived {
             return self.commit(record).await;
         }
+        // The opening of a handle is part of a call that is counted already.
+        if record.call == Some(Receipt::WAIVED) {
+            return Ok(Receipt::waiver(self));
+        }
         let effect = if record.admitted { Effect::OpensAnyway } else { Effect::None };
         if self.is_writable()
-            && record.call != Some(Receipt::WAIVED)
             && let Ok(receipt) = self.write("decision", record, effect).await
         {
             return Ok(receipt);

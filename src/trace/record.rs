@@ -110,7 +110,7 @@ pub struct Opinion {
     pub policy_version: Name,
     pub decision: Decision,
     pub policy_ids: Vec<Name>,
-    /// What the policies in force decided, if that differs.
+    /// What the policies in force decided, if that differs, or its kinds or its groups do.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instead_of: Option<Decision>,
 }

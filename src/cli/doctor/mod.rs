@@ -112,7 +112,7 @@ impl Chart {
                 "add a *.test.toml beside them",
             ),
             Ok(cases) if cases.iter().all(|it| it.failure.is_none()) => {
-                self.ok("policies", format!("{} pass", count(cases.len(), "case", "cases")))
+                self.ok("policies", count(cases.len(), "case passes", "cases pass"))
             }
             _ => self.add(
                 Status::Fail,

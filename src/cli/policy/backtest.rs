@@ -36,7 +36,7 @@ pub(in crate::cli) struct Arguments {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum FailOn {
-    /// A decision changes, or some could not be made again
+    /// A decision changes, some could not be made again, or there are none
     Undecided,
     /// A decision changes
     Changed,
@@ -74,6 +74,11 @@ pub(super) fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<(), Fail
         }
         _ if replayed.different > 0 => Some("decisions would change"),
         FailOn::Changed => None,
+        FailOn::Undecided
+            if replayed.same + replayed.not_by_policy == 0 && replayed.undecided.is_empty() =>
+        {
+            Some("there were no calls to decide")
+        }
         FailOn::Undecided => (!(replayed.undecided.is_empty() && replayed.not_covered.is_empty()))
             .then_some("not all could be decided"),
     };
@@ -94,7 +99,7 @@ fn write(replayed: &Replayed, page: &mut Document<'_>) -> io::Result<()> {
     page.paragraph(&match total {
         0 => "No calls were recorded in that time, so this shows nothing.".into(),
         _ => format!(
-            "Of {}, {different} would change, {same} would not, {undecided} could not be decided, and {other} had been refused by something else than a policy.",
+            "Of {}, {different} would change, {same} would not, {undecided} could not be decided, and {other} had been refused by something other than a policy.",
             counted(total, "call")
         ),
     })?;
@@ -105,10 +110,9 @@ fn write(replayed: &Replayed, page: &mut Document<'_>) -> io::Result<()> {
     for (heading, groups) in groups.into_iter().filter(|(_, it)| !it.is_empty()) {
         let rows = groups.iter().map(|it| {
             let turn = &it.turn;
-            let tool = turn
-                .tool
-                .as_ref()
-                .map_or(turn.action.to_string(), |tool| turn.action.replace(".*", ": ") + tool);
+            let tool = turn.tool.as_ref().map_or(turn.action.to_string(), |tool| {
+                format!("{}: {tool}", turn.action.trim_end_matches(".*"))
+            });
             [
                 grouped(it.count),
                 turn.agent_id.clone().unwrap_or_default().into(),
@@ -135,7 +139,7 @@ fn write(replayed: &Replayed, page: &mut Document<'_>) -> io::Result<()> {
     if !replayed.not_covered.is_empty() {
         page.heading("Not covered")?;
         page.table(["Rule"], replayed.not_covered.iter().map(|id| [id.to_string()]))?;
-        page.paragraph("These are new, changed or gone, and also apply to replies, handles or overrides, which are not decided again. Give them test cases.")?;
+        page.paragraph("These are new, changed or gone. Limits are not counted again, and replies, handles and overrides are not decided again. Give such rules test cases, and try a limit in shadow mode.")?;
     }
     Ok(())
 }

@@ -48,7 +48,7 @@ fn write(report: &Report, page: &mut Document<'_>) -> io::Result<()> {
         [totals.would_block, totals.would_sanitize, totals.deny + totals.approval_needed]
             .map(grouped);
     page.paragraph(&format!(
-        "Of {}, {would} would have been blocked ({}) and {sanitize} sanitized. {blocked} were blocked.",
+        "Of {}, {would} would have been blocked ({}) and {sanitize} sanitized. {blocked} were denied or held.",
         counted(totals.decisions, "decision"),
         share(totals.would_block, totals.decisions)
     ))?;

@@ -7,7 +7,7 @@ use smol_str::SmolStr;
 
 use super::Recorded;
 use crate::call::{Action, Code, Item, Kind, Name, Refusal, Subject, Tool, Verdict};
-use crate::config::ToolConfig;
+use crate::config::{Segment, ToolConfig};
 use crate::evidence::CapturedItem;
 use crate::policy::{PolicySet, Question, Ruling, decide_request, explain};
 use crate::protocol::Routes;
@@ -25,6 +25,10 @@ pub struct Again {
     routes: HashMap<Name, Routes>,
     /// A recorded result holds as long as its check is the same one.
     same_checks: BTreeSet<Name>,
+    /// The tools whose arguments are declared otherwise than they were.
+    retyped: BTreeSet<Name>,
+    /// Those that a new route may take calls from.
+    overshadowed: BTreeSet<Name>,
 }
 
 /// One item of a call.
@@ -71,7 +75,9 @@ impl Again {
             })
         };
         let same_checks = policies.checks().map(|(name, _)| name.clone()).filter(is_same).collect();
-        Self { policies, then, routes, same_checks }
+        let (retyped, overshadowed) =
+            then.as_ref().map(|then| changed_tools(then, &policies)).unwrap_or_default();
+        Self { policies, then, routes, same_checks, retyped, overshadowed }
     }
 
     /// The error says what cannot be known.
@@ -133,6 +139,14 @@ impl Again {
             for path in self.policies.reads(&asked.subject).ok_or_else(unknown)? {
                 self.knows(path, &asked, (recorded, &checks)).map_err(Stop::Unknown)?;
             }
+            let Subject { action, resource, .. } = &asked.subject;
+            let may_change = |name: &str| {
+                asked.item.is_none() || asked.altered.contains(name) || asked.altered.contains("")
+            };
+            let tool = self.policies.tool(action, resource).filter(|_| !trusts_checks);
+            if tool.is_some_and(|it| it.constraints.may_break(&it.input, may_change)) {
+                return Err(Stop::Unknown("once sanitized, it may not fit its tool's schema"));
+            }
             let item =
                 asked.item.unwrap_or(Item { unscanned: grounds.unscanned, ..Item::default() });
             let item = &Item { checks: Some(checks.into()), ..item };
@@ -183,8 +197,22 @@ impl Again {
         let is_rerouted = was
             .zip(policies.tool(&action, &resource))
             .is_some_and(|(was, is)| !std::ptr::eq(was, is) && route(was) != route(is));
-        if policies.knows(&action, &resource) && !is_rerouted {
-            return Ok(false);
+        let has_other_body =
+            captured.map_or(recorded.grounds.unscanned, CapturedItem::has_other_body);
+        if self.overshadowed.contains(action.name()) {
+            return Err(Stop::Unknown("a new route may take it, and its path is not recorded"));
+        } else if policies.knows(&action, &resource) && !is_rerouted {
+            return match policies.tool(&action, &resource) {
+                Some(tool) if self.retyped.contains(&tool.action) && asked.item.is_none() => {
+                    Err(Stop::Unknown(
+                        "its tool's arguments are declared otherwise, and were not captured",
+                    ))
+                }
+                Some(tool) if self.retyped.contains(&tool.action) => {
+                    fit(tool, asked, has_other_body)
+                }
+                _ => Ok(false),
+            };
         }
         let (any, is_mcp) =
             (Action::Tool(format!("{name}.*").into()), policies.server(name).is_some());
@@ -227,7 +255,7 @@ impl Again {
             ..asked.subject.clone()
         };
         asked.is_exact = true;
-        fit(tool, asked, captured.map_or(recorded.grounds.unscanned, CapturedItem::has_other_body))
+        fit(tool, asked, has_other_body)
     }
 
     /// Says why a part of the context cannot be known.
@@ -264,11 +292,49 @@ impl Again {
             Some("labels") if then.labels != now.labels => {
                 Err("the rules read labels, and the config gave others then")
             }
+            Some("author") if then.authors != now.authors => {
+                Err("the rules read its author, and the config gave others then")
+            }
             Some("memory") => Err("the rules read memory"),
             None => Err("the rules read the whole context"),
             _ => Ok(()),
         }
     }
+}
+
+/// Gives the tools that are retyped, and those that are overshadowed.
+fn changed_tools(then: &PolicySet, now: &PolicySet) -> (BTreeSet<Name>, BTreeSet<Name>) {
+    let [before, after] = [then, now].map(|set| {
+        let tools =
+            set.situations().into_iter().filter_map(|(it, on)| Some((on, set.tool(it, on)?)));
+        BTreeMap::from_iter(tools.map(|(on, tool)| (&tool.action, (on, tool))))
+    });
+    let types = |it: &ToolConfig| format!("{:?}", (&it.input, it.fields_in_body, it.opaque));
+    let (mut retyped, mut overshadowed) = (BTreeSet::new(), BTreeSet::new());
+    for (name, (upstream, tool)) in &after {
+        let was = before.get(name).map(|(_, was)| was);
+        retyped.extend(was.filter(|was| types(was) != types(tool)).map(|it| it.action.clone()));
+        if was.is_some_and(|was| was.route.to_string() == tool.route.to_string()) {
+            continue;
+        }
+        let is_wider = |old: &ToolConfig| {
+            let pairs = || old.route.segments.iter().zip(&tool.route.segments);
+            let is_fixed = |it: &Segment| !(it.prefix.is_empty() && it.suffix.is_empty());
+            (&old.route.method, old.route.segments.len())
+                == (&tool.route.method, tool.route.segments.len())
+                && pairs().all(|(a, b)| {
+                    a.parameter.is_some() || b.parameter.is_some() || a.prefix == b.prefix
+                })
+                && pairs().any(|(a, b)| {
+                    a.parameter.is_some()
+                        && is_fixed(b)
+                        && (&a.prefix, &a.suffix) != (&b.prefix, &b.suffix)
+                })
+        };
+        let others = before.values().filter(|(on, old)| on == upstream && is_wider(old));
+        overshadowed.extend(others.map(|(_, old)| old.action.clone()));
+    }
+    (retyped, overshadowed)
 }
 
 /// Refuses what a tool that it was not sent to would not take.

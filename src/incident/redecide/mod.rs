@@ -47,9 +47,9 @@ pub struct Replayed {
     pub different: u64,
     /// By why.
     pub undecided: BTreeMap<String, Tally>,
-    /// Refused by something else than the policies, such as a limit.
+    /// Refused by something other than the policies, such as a limit.
     pub not_by_policy: u64,
-    /// The rules on replies, handles and the like that differ from those in force.
+    /// The limits, and the rules on replies, handles and the like, that differ from those in force.
     pub not_covered: BTreeSet<Name>,
     /// The largest first.
     pub changes: Vec<Change>,
@@ -111,6 +111,10 @@ impl Scene {
             let differing =
                 before.keys().chain(after.keys()).filter(|id| before.get(*id) != after.get(*id));
             replayed.not_covered = differing.map(|id| (*id).clone()).collect();
+            let [before, after] = [&current, candidate].map(|it| &it.sources().limits);
+            let limits =
+                before.keys().chain(after.keys()).filter(|id| before.get(*id) != after.get(*id));
+            replayed.not_covered.extend(limits.map(|id| format!("the limit {id}").into()));
             replayed.policy_version = Some(candidate.version().clone());
         }
         let (mut requests, mut versions) =
@@ -169,6 +173,16 @@ impl Replayed {
     ) {
         let Recorded { seen, grounds, .. } = recorded;
         let Some(was) = by_policy(&seen.code, seen.decision.unwrap_or(Decision::Deny)) else {
+            if !seen.enforced {
+                let turn = Turn::of(
+                    recorded,
+                    (Decision::Deny, Decision::Deny),
+                    Vec::new(),
+                    grounds.reason.clone(),
+                    places,
+                );
+                group(&mut self.still_blocked, turn, seen.seq, places);
+            }
             return self.not_by_policy += 1;
         };
         let verdict = match again.and_then(|again| again.decide(recorded)) {
@@ -196,22 +210,44 @@ impl Replayed {
         if is_same && (seen.enforced || now < Decision::ApprovalNeeded) {
             return;
         }
-        let (agent_id, action, was_by) =
-            (seen.agent_id.clone(), seen.action.clone(), grounds.policy_ids.clone());
-        let tool = seen.tool.clone().filter(|_| action.ends_with('*') && places.len() < MAX_LISTED);
-        let turn = Turn { agent_id, action, tool, was, was_by, now, now_by, reason };
+        let turn = Turn::of(recorded, (was, now), now_by, reason, places);
         let groups = if is_same { &mut self.still_blocked } else { &mut self.changes };
-        let place = *places.entry(turn.clone()).or_insert_with(|| {
-            groups.push(Change { turn: turn.clone(), count: 0, examples: Vec::new() });
-            groups.len() - 1
-        });
-        if let Some(Change { count, examples, .. }) = groups.get_mut(place) {
-            examples.extend((examples.len() < EXAMPLES).then_some(seen.seq));
-            *count += 1;
-        }
+        group(groups, turn.clone(), seen.seq, places);
         let difference = Difference { seq: seen.seq, time: seen.time, turn };
         self.differences
             .extend((!is_same && self.differences.len() < MAX_LISTED).then_some(difference));
         self.different += u64::from(!is_same);
+    }
+}
+
+impl Turn {
+    /// Once there are very many `places`, calls are told apart by less.
+    fn of(
+        Recorded { seen, grounds, .. }: &Recorded,
+        (was, now): (Decision, Decision),
+        now_by: Vec<Name>,
+        reason: String,
+        places: &HashMap<Turn, usize>,
+    ) -> Self {
+        let has_room = places.len() < MAX_LISTED;
+        let tool = match seen.is_tool() {
+            true => seen.tool.clone().filter(|_| seen.action.ends_with('*')),
+            false => seen.resource.split('"').nth(1).map(SmolStr::from),
+        };
+        let (agent_id, action, was_by) =
+            (seen.agent_id.clone(), seen.action.clone(), grounds.policy_ids.clone());
+        let (tool, reason) = if has_room { (tool, reason) } else { Default::default() };
+        Self { agent_id, action, tool, was, was_by, now, now_by, reason }
+    }
+}
+
+fn group(groups: &mut Vec<Change>, turn: Turn, seq: u64, places: &mut HashMap<Turn, usize>) {
+    let place = *places.entry(turn).or_insert_with_key(|turn| {
+        groups.push(Change { turn: turn.clone(), count: 0, examples: Vec::new() });
+        groups.len() - 1
+    });
+    if let Some(Change { count, examples, .. }) = groups.get_mut(place) {
+        examples.extend((examples.len() < EXAMPLES).then_some(seq));
+        *count += 1;
     }
 }

@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::mpsc;
 
-use crate::call::{Name, Resource, is_name};
+use crate::call::{Decision, Name, Resource, is_name};
 use crate::config::{Config, Endpoint, Protocol, is_tool_name};
+use crate::incident::records::by_policy;
 use crate::incident::{Error, Recorded, Scene, Selection, counted};
 use crate::policy::PolicySet;
 use crate::protocol::Routes;
@@ -82,6 +83,16 @@ impl Traffic {
         (config, policies, routes): (&Config, &PolicySet, &BTreeMap<&Name, Routes>),
     ) -> Result<(), &'static str> {
         const GONE: &str = "their agent, tool or namespace is no longer in the config";
+        let is_passing = matches!(
+            &*seen.code,
+            "limit_exceeded" | "duplicate" | "in_progress" | "store_unavailable"
+        );
+        if seen.decision == Some(Decision::Deny)
+            && by_policy(&seen.code, Decision::Deny).is_none()
+            && !is_passing
+        {
+            return Err("enforcing refuses such a call whatever the rules say");
+        }
         let agent =
             seen.agent_id.as_deref().filter(|it| config.agents.contains_key(*it)).ok_or(GONE)?;
         let subject = seen.subject(&seen.action, &seen.resource, None).ok_or(GONE)?;
@@ -125,7 +136,13 @@ impl Traffic {
                 let fits = variants.is_some_and(|all| {
                     all.contains(&own) || (all.len() < MAX_VARIANTS && all.insert(own.clone()))
                 });
-                Some(if fits { own } else { template.into() })
+                let route = if fits { own } else { template.into() };
+                if route.split_once(' ').is_some_and(|(_, path)| path.starts_with("/{}")) {
+                    return Err(
+                        "no fixed start of their path is known, and a route without one would permit nearly any path; declare them by hand",
+                    );
+                }
+                Some(route)
             }
             _ => None,
         };
@@ -190,7 +207,7 @@ impl Traffic {
             draft.tools.extend(
                 used.fields
                     .declared()
-                    .filter(|_| !used.has_other_body)
+                    .filter(|it| !used.has_other_body && it.starts_with('{'))
                     .map(|it| format!("input = {it}\n")),
             );
             for (agent, calls) in used.agents {
@@ -215,7 +232,7 @@ impl Traffic {
             .iter()
             .map(|(why, count)| format!("Left out {}, since {why}.", counted(*count, "call")));
         let guessed = (self.not_captured > 0).then(|| {
-            format!("{} were not captured, so their routes and fields have only common words; set `incidents.capture`.", counted(self.not_captured, "call"))
+            format!("The arguments of {} are not at hand, so those routes and fields have only common words. They are kept only with `incidents.capture`, and only for a time.", counted(self.not_captured, "call"))
         });
         Draft { notes: left_out.chain(guessed).collect(), ..draft }
     }

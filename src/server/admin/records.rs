@@ -59,7 +59,8 @@ pub(super) async fn health(desk: Desk) -> Answer {
             "trace_bytes": stored("trace"),
             "journal_bytes": stored("journal"),
             "disk_free_bytes": metrics.disk.free_bytes.get(),
-            "disk_full_in_seconds": metrics.disk.full_in_seconds.get(),
+            // A start takes room at a rate that does not last.
+            "disk_full_in_seconds": (node.horizon.uptime().as_secs() > 600).then(|| metrics.disk.full_in_seconds.get()),
             "deletion_paused": node.horizon.is_paused(),
             "mode": node.config.mode,
             "policy_version": policies.version(),

@@ -79,3 +79,71 @@ fn another_approval_group_or_a_renamed_tool_is_followed() {
         "other groups must approve",
     );
 }
+
+#[test]
+fn an_edit_that_would_refuse_a_call_never_passes_for_no_change() {
+    let tools = r#"
+        upstreams.web.tools.order.route = "GET /orders/{id}"
+        upstreams.web.tools.bulk.route = "POST /bulk"
+        upstreams.web.tools.charge = { route = "POST /charges", input = { card = "integer" } }
+        agents.billing.author = "system"
+    "#;
+    let by_author = r#"forbid (principal, action == Action::"write", resource) unless { context.author == "system" };"#;
+    let gateway = Gateway::start(&[SHADOW, tools].concat(), &[PERMIT_ALL, by_author]);
+    gateway.request("GET /web/orders/export").send();
+    gateway.request("POST /web/bulk").json("[1, 2]").send();
+    gateway.request("POST /web/charges").json(r#"{"card": 4111111111111111}"#).send();
+    gateway.put("k", r#"{"value": 1}"#);
+    let twice = gateway.refund(r#"{"amount": 1, "amount": 2}"#).seq();
+    let with = |old: &str, new: &str| {
+        gateway.write("next.toml", gateway.read("aegis.toml").replace(old, new));
+        let command = "policy backtest policies --with-config next.toml";
+        gateway.failure(command);
+        ask(&gateway, command)
+    };
+    let order = "upstreams.web.tools.order.route";
+    let export = format!("upstreams.web.tools.export.route = \"GET /orders/export\"\n{order}");
+    assert_has(with(order, &export)["undecided"].to_string(), "a new route");
+    let typed = format!("upstreams.web.tools.bulk.input.n = \"integer\"\n{order}");
+    assert_eq!(
+        pick(&with(order, &typed)["changes"], &["action", "now"]),
+        json!([["web.bulk", "deny"]])
+    );
+    assert_has(with("\"system\"", "\"model\"")["undecided"].to_string(), "its author");
+    let limited =
+        with(order, &format!("limits = [{{ id = \"few\", calls = 1, per = \"1h\" }}]\n{order}"));
+    assert_eq!(limited["not_covered"], json!(["the limit few"]));
+    assert_eq!(pick(&limited["still_blocked"], &["examples"]), json!([[[twice]]]));
+
+    gateway.write("next/main.cedar", [PERMIT_ALL, SANITIZE_CALLS].concat());
+    assert_has(ask(&gateway, "policy backtest next")["undecided"].to_string(), "may not fit");
+    assert_has(gateway.failure("policy backtest policies --action pay.refnud"), "no calls");
+}
+
+#[test]
+fn a_draft_loads_and_permits_no_path_that_it_could_not_read() {
+    let gateway = Gateway::start(SHADOW, &[]);
+    gateway.request("POST /web/dup").json(r#"{"id": 1, "id": 2}"#).send();
+    gateway.request("GET /web/4711/ABC").send();
+    gateway.request("POST /web/bulk").json("[1, 2]").send();
+    gateway.output("policy draft --out next");
+    let tools = gateway.read("next/tools.toml");
+    assert_eq!(
+        Vec::from_iter(tools.lines().filter(|it| it.contains(" = "))),
+        [r#"route = "POST /bulk""#]
+    );
+}
+
+#[test]
+fn a_case_does_not_pass_by_a_misspelt_field() {
+    let gateway = Gateway::prepare("", &[PERMIT_ALL, CAP]);
+    let case = |input| {
+        format!(
+            "[[case]]\nagent = \"billing\"\naction = \"pay.refund\"\nexpect = \"deny\"\ninput = {input}"
+        )
+    };
+    gateway.write("policies/a.test.toml", case("{ amont = 40 }"));
+    assert_has(gateway.failure("policy test"), "did you mean `amount`?");
+    gateway.write("policies/a.test.toml", case("{ to = \"x\" }"));
+    assert_has(gateway.output("policy test"), "No case exercises: cap");
+}
