@@ -18,26 +18,26 @@ pub use request::{Approval, Status, Vote};
 
 use crate::call::{ApprovalId, Verdict};
 use crate::clock::Time;
-use crate::limits::{Booking, First, Lane, Limits, Ticket};
-use crate::state::{Change, Error, Store};
+use crate::limits::{Booking, First, Lane, Limits, Obstacle, Ticket};
+use crate::state::{self, Change, Error, Sort, Store, Topic, Turns};
 use crate::sync::lock;
-use crate::trace::{ClaimSort, Receipt};
+use crate::trace::Receipt;
 
-const PREFIX: &str = "approval/";
+const PREFIX: &str = Topic::Approvals.prefix();
 
 #[derive(Debug)]
 pub struct Approvals {
     store: Arc<dyn Store>,
     limits: Arc<Limits>,
     all: Mutex<BTreeMap<ApprovalId, Arc<Approval>>>,
-    turn: tokio::sync::Mutex<()>,
+    turns: Turns,
     changes: watch::Sender<()>,
 }
 
 /// The right to add or change an approval, from looking at what there is until it is stored.
 pub struct Turn<'a> {
     approvals: &'a Approvals,
-    _guard: tokio::sync::MutexGuard<'a, ()>,
+    _guard: state::Turn,
 }
 
 /// A call as the agent sent it, without its credentials.
@@ -61,9 +61,16 @@ pub struct HeldCall {
 
 impl Approvals {
     pub async fn open(store: Arc<dyn Store>, limits: Arc<Limits>) -> Result<Self, Error> {
-        let all: Vec<Arc<Approval>> = store.read_all(PREFIX).await?;
-        let all = Mutex::new(all.into_iter().map(|it| (it.id, it)).collect());
-        Ok(Self { store, limits, all, turn: Default::default(), changes: watch::Sender::new(()) })
+        let (turns, changes) = (Turns::new(store.clone(), Sort::Approvals), watch::Sender::new(()));
+        let approvals = Self { store, limits, all: Mutex::default(), turns, changes };
+        approvals.reload().await.map(|()| approvals)
+    }
+
+    pub async fn reload(&self) -> Result<(), Error> {
+        let all: Vec<Arc<Approval>> = self.store.read_all(PREFIX).await?;
+        *lock(&self.all) = all.into_iter().map(|it| (it.id, it)).collect();
+        self.changes.send_replace(());
+        Ok(())
     }
 
     pub fn get(&self, id: ApprovalId) -> Option<Arc<Approval>> {
@@ -84,14 +91,17 @@ impl Approvals {
 
     /// The call that has used it.
     pub fn user_of(&self, approval: &Approval, now: Time) -> Option<First> {
-        self.limits.holder(ClaimSort::Approval, &approval.id.to_string(), Lane::Enforced, now)
+        self.limits.user_of(&approval.id.to_string(), now)
     }
 
     /// No call can use the approval while this is held. `None` if one has.
-    pub fn keep_from_use(&self, approval: &Approval) -> Option<Ticket> {
+    pub async fn keep_from_use(&self, approval: &Approval) -> Result<Option<Ticket>, Error> {
         let (cost, limits, claims) = (Default::default(), Vec::new(), vec![approval.claim()]);
         let booking = Booking { time: Time::now(), lane: Lane::Enforced, cost, limits, claims };
-        self.limits.reserve(booking, &BTreeMap::new()).ok()
+        match self.limits.reserve(booking, &BTreeMap::new()).await {
+            Err(Obstacle::Refused(_)) => Err(Error::Unavailable),
+            ticket => Ok(ticket.ok()),
+        }
     }
 
     /// Those for the same call, each with its status.
@@ -122,8 +132,9 @@ impl Approvals {
         self.store.read(call_key(id)).await
     }
 
-    pub async fn turn(&self) -> Turn<'_> {
-        Turn { approvals: self, _guard: self.turn.lock().await }
+    /// See `Gateway::approval_turn`, which also catches up with other gateways.
+    pub async fn turn(&self) -> Result<Turn<'_>, Error> {
+        Ok(Turn { approvals: self, _guard: self.turns.take([""].into()).await? })
     }
 
     /// Changes whenever one is added or decided.

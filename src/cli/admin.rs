@@ -144,7 +144,13 @@ impl Reach {
                 ));
                 return Err(problem.help("reach one that runs elsewhere with --server").into());
             }
-            match DataFolder::open(&layout.0) {
+            if config.postgres.is_some() && !(layout.is_in_use() && started.elapsed() <= PATIENCE) {
+                let problem = Problem::error(format!(
+                    "no gateway is running from {folder}, and its state is a fleet's"
+                ));
+                return Err(problem.help("reach the hub with --server").into());
+            }
+            match DataFolder::open(&layout.0, crate::services::master(&config)?.as_deref(), None) {
                 Err(_) if layout.is_in_use() && started.elapsed() <= PATIENCE => {
                     std::thread::sleep(Duration::from_millis(20))
                 }

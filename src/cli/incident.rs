@@ -119,7 +119,7 @@ pub(super) struct Change {
 }
 
 fn seq(text: &str) -> Result<u64, &'static str> {
-    crate::trace::seq_in(text.trim()).ok_or("a record is named by SEQ or ORIGIN:SEQ")
+    crate::trace::number_in(text.trim()).ok_or("a record is named by SEQ or ORIGIN:SEQ")
 }
 
 pub(super) fn run(command: &Command, out: &mut dyn Write) -> Result<(), Failure> {

@@ -7,6 +7,7 @@ mod demo;
 mod doctor;
 mod erase;
 mod examples;
+mod fleet;
 mod import;
 mod incident;
 mod init;
@@ -51,6 +52,11 @@ enum Command {
     Init(init::Arguments),
     /// Run the gateway
     Serve(serve::Arguments),
+    /// Run a fleet's hub: the console and the admin API over all of its gateways
+    Hub(ConfigFile),
+    /// See and check a fleet's logs, or start a fleet from this gateway's state
+    #[command(subcommand)]
+    Fleet(fleet::Command),
     /// Speak MCP on stdio for a desktop client, starting the gateway if none runs
     Mcp(mcp::Arguments),
     /// Find personal data and secrets in a file
@@ -96,7 +102,7 @@ enum Command {
     Restore(storage::Restore),
     /// Apply every retention and compact the journal now; the gateway also does that by itself
     Compact(storage::Compact),
-    /// Rotate the node's keys
+    /// Rotate the node's keys, or change what wraps them
     #[command(subcommand)]
     Keys(storage::Keys),
     /// Check the config, keys, disk, upstreams and collector, and say how to fix what is wrong
@@ -179,6 +185,8 @@ fn dispatch(command: Command, out: &mut dyn Write) -> Result<(), Failure> {
         Command::Demo(arguments) => demo::run(&arguments, out),
         Command::Init(arguments) => init::run(&arguments, out),
         Command::Serve(arguments) => serve::run(&arguments),
+        Command::Hub(file) => serve::hub(&file),
+        Command::Fleet(command) => fleet::run(&command, out),
         Command::Mcp(arguments) => mcp::run(&arguments),
         Command::Scan(arguments) => scan::run(&arguments, out),
         Command::Policy(command) => policy::run(&command, out),

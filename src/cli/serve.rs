@@ -1,4 +1,4 @@
-//! `aegis serve`.
+//! `aegis serve` and `aegis hub`.
 
 use std::time::Duration;
 
@@ -7,6 +7,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{ConfigFile, Failure};
 use crate::clock::parse_duration;
+use crate::config::Config;
 use crate::server::Server;
 use crate::source::Problem;
 use crate::telemetry;
@@ -20,8 +21,20 @@ pub(super) struct Arguments {
     exit_when_idle: Option<Duration>,
 }
 
-pub(super) fn run(Arguments { config: file, exit_when_idle }: &Arguments) -> Result<(), Failure> {
+pub(super) fn run(Arguments { config, exit_when_idle }: &Arguments) -> Result<(), Failure> {
+    serve(config.load()?, *exit_when_idle)
+}
+
+pub(super) fn hub(file: &ConfigFile) -> Result<(), Failure> {
     let config = file.load()?;
+    if config.postgres.is_none() || config.objects.trace.is_none() {
+        let problem = Problem::error("a hub needs [postgres] and `object_store.trace`");
+        return Err(problem.help("give it the config of the fleet's gateways").into());
+    }
+    serve(Config { is_hub: true, ..config }, None)
+}
+
+fn serve(config: Config, exit_when_idle: Option<Duration>) -> Result<(), Failure> {
     telemetry::start_logs(config.log.level);
     // The usual soft limit of 1,024 open files is far below `max_connections`.
     let files = getrlimit(Resource::Nofile);

@@ -10,9 +10,11 @@ use super::admin::{self, Reach, Row};
 use super::incident::Output;
 use super::progress::Progress;
 use super::{ConfigFile, Failure, count, usage};
-use crate::keys::Purpose;
+use crate::config::{Config, Secret};
+use crate::keys::{KeyFiles, Layout, MasterKey, Purpose, Wrapper};
 use crate::segment::sync_parent;
 use crate::server::{Restoring, Server, check_backup};
+use crate::services::{self, Database};
 use crate::source::Problem;
 
 #[derive(clap::Args)]
@@ -62,6 +64,14 @@ pub(super) enum Keys {
         #[command(flatten)]
         output: Output,
     },
+    /// Wrap the keys with the config's master key, or with the newest version of Vault's
+    Rewrap {
+        /// The master key that wraps them now, if that is another
+        #[arg(long, value_name = "FILE")]
+        from: Option<PathBuf>,
+        #[command(flatten)]
+        config: ConfigFile,
+    },
 }
 
 pub(super) fn backup(
@@ -108,6 +118,11 @@ pub(super) fn restore(
     out: &mut dyn Write,
 ) -> Result<(), Failure> {
     let (config, keys, ledger) = (&config.load()?, keys.as_deref(), ledger.as_deref());
+    if config.postgres.is_some() {
+        return Err(usage(
+            "a backup is of a lone gateway; restore it without [postgres], and then run `aegis fleet move`",
+        ));
+    }
     let _progress = Progress::start("restoring");
     let done = Server::runtime()?.block_on(
         Restoring { config, backup: file, keys, ledger, without_ledger: *without_ledger }.run(),
@@ -160,10 +175,38 @@ pub(super) fn compact(
     })
 }
 
-pub(super) fn keys(
-    Keys::Rotate { keys, output }: &Keys,
-    out: &mut dyn Write,
-) -> Result<(), Failure> {
+pub(super) fn keys(command: &Keys, out: &mut dyn Write) -> Result<(), Failure> {
+    match command {
+        Keys::Rotate { keys, output } => rotate(keys, output, out),
+        Keys::Rewrap { from, config } => {
+            Server::runtime()?.block_on(rewrap(&config.load()?, from.as_deref()))?;
+            Ok(writeln!(
+                out,
+                "The keys are wrapped anew. Running gateways go on; a backup from before needs the old master."
+            )?)
+        }
+    }
+}
+
+async fn rewrap(config: &Config, from: Option<&Path>) -> Result<(), Problem> {
+    let new = services::master(config)?
+        .ok_or_else(|| Problem::error("the config has no master key and no [keys.vault]"))?;
+    let old = from.map(|file| MasterKey::new(&Secret::File(file.into()).read()?)).transpose()?;
+    let (old, folder) = (
+        old.as_ref().map_or(&*new, |it| it as &dyn Wrapper),
+        Layout(config.data_dir.clone()).keys(),
+    );
+    let Some(database) = config.postgres.as_ref().map(Database::new).transpose()? else {
+        return KeyFiles::read(&folder)?.rewrapped(old, &*new)?.write(&folder);
+    };
+    let mut founding =
+        database.founding().await?.ok_or_else(|| Problem::error("the database has no keys yet"))?;
+    founding.keys = founding.keys.rewrapped(old, &*new)?;
+    database.amend(&founding).await?;
+    if folder.exists() { founding.keys.write(&folder) } else { Ok(()) }
+}
+
+fn rotate(keys: &[Purpose], output: &Output, out: &mut dyn Write) -> Result<(), Failure> {
     let made = output.reach.connect()?.post("/v1/keys/rotate", &json!({ "keys": keys }))?;
     admin::print(
         &made,

@@ -209,10 +209,12 @@ impl Verify {
                 0,
             ),
         };
+        let note = self.folder.as_ref().and_then(|it| read_text(&it.join("checkpoint")).ok());
+        let exported = note.as_deref().and_then(|it| it.lines().next()).unwrap_or(&verifier.origin);
         let mut summary = format!(
             "{} of {}, whole and signed",
             count(checkpoint.size, "record", "records"),
-            stored.as_ref().map_or(&*verifier.origin, Stored::origin)
+            stored.as_ref().map_or(exported.trim(), Stored::origin)
         );
         if let Some(first) = stored.as_ref().map(Stored::first).filter(|first| *first > 0) {
             summary += &format!("; the first {first} have been pruned");
@@ -235,8 +237,10 @@ impl Verify {
     ) -> Result<String, Failure> {
         let not_one = || Problem::error(format!("{} is not a proof", file.display()));
         let proof = Proof::parse(&read(file)?).ok_or_else(not_one)?;
+        let beside = signers.last().and_then(|it| it.for_origin(proof.origin()));
         let verifier = signers
             .iter()
+            .chain(&beside)
             .find(|it| proof.is_signed_by(it))
             .or(signers.last())
             .ok_or_else(not_one)?;
@@ -265,7 +269,9 @@ fn open(config: &ConfigFile) -> Result<(Stored, Layout), Failure> {
 
 fn open_with_key(config: &ConfigFile) -> Result<(Stored, Verifier), Failure> {
     let (stored, layout) = open(config)?;
-    let verifier = stored.signer(&Keys::load(&layout.keys())?).0;
+    let verifier = stored
+        .signer(&Keys::load(&layout.keys(), crate::services::master(&config.load()?)?.as_deref())?)
+        .0;
     Ok((stored, verifier))
 }
 

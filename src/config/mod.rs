@@ -21,6 +21,7 @@ mod price;
 mod route;
 mod schema;
 mod secret;
+mod services;
 mod settings;
 mod states;
 mod store;
@@ -55,6 +56,7 @@ pub use price::Price;
 pub use route::{Route, Segment};
 pub use schema::Constraints;
 pub use secret::Secret;
+pub use services::{BundleSource, Feed, Login, Master, ObjectStore, Place, Postgres, Redis, Vault};
 pub use settings::{
     Http, Journal, Log, LogLevel, Mcp, OtlpProtocol, SessionSettings, Telemetry, Tls, Trace,
 };
@@ -109,6 +111,15 @@ pub struct Config {
     pub telemetry: Telemetry,
     pub log: Log,
     pub mcp: Mcp,
+    /// With it, this is one gateway of a fleet.
+    pub postgres: Option<Postgres>,
+    pub redis: Option<Redis>,
+    pub objects: ObjectStore,
+    pub master: Option<Master>,
+    /// It takes the place of the policy folder in a running gateway.
+    pub bundle: Option<BundleSource>,
+    /// It runs as `aegis hub`, and serves no agent.
+    pub is_hub: bool,
     pub warnings: Vec<Problem>,
 }
 
@@ -197,9 +208,21 @@ impl Config {
             telemetry: file.telemetry,
             log: file.log,
             mcp: file.mcp,
+            postgres: None,
+            redis: None,
+            objects: file.object_store.compile(file.postgres.is_some(), &origin)?,
+            master: file.keys.compile(&origin)?,
+            bundle: file.bundle.map(|it| it.compile(&origin)).transpose()?,
+            is_hub: false,
             warnings,
         };
         config.check_memory(sections, source)?;
+        config.postgres = file
+            .postgres
+            .map(|it| services::PostgresFile::compile(it, &config, &origin))
+            .transpose()?;
+        config.redis =
+            file.redis.map(|it| services::RedisFile::compile(it, &config, &origin)).transpose()?;
         config.views = origin.table(file.views, |_, file| file.compile(&config, source))?;
         for limit in file.limits {
             config.limits.push(limit.compile(&config, &origin)?);
@@ -326,6 +349,13 @@ struct File {
     log: Log,
     #[serde(default)]
     mcp: Mcp,
+    postgres: Option<Spanned<services::PostgresFile>>,
+    redis: Option<Spanned<services::RedisFile>>,
+    #[serde(default)]
+    object_store: services::ObjectStoreFile,
+    #[serde(default)]
+    keys: services::KeysFile,
+    bundle: Option<services::BundleFile>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]

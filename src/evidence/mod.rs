@@ -73,8 +73,8 @@ impl Evidence {
             return;
         }
         waiting.bytes += clues.len() * 8 + captured.as_ref().map_or(32, |it| it.bytes());
-        waiting.clues.extend((!clues.is_empty()).then_some((receipt.seq(), clues)));
-        waiting.captured.extend(captured.map(|it| Captured { seq: receipt.seq(), ..*it }));
+        waiting.clues.extend((!clues.is_empty()).then_some((receipt.number(), clues)));
+        waiting.captured.extend(captured.map(|it| Captured { seq: receipt.number(), ..*it }));
         if waiting.receipt.is_none() {
             let evidence = self.clone();
             tokio::spawn(async move {

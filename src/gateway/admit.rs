@@ -38,6 +38,12 @@ impl From<Refusal> for Halt {
     }
 }
 
+impl From<crate::state::Error> for Halt {
+    fn from(error: crate::state::Error) -> Self {
+        Self::Refused(error.into())
+    }
+}
+
 impl Gateway {
     /// Completes the record of a call that goes on. `wanted` is the approval that it must use.
     pub(super) async fn admit(
@@ -57,13 +63,19 @@ impl Gateway {
             let (sent, mut admission) = (target.sent(), Admission::default());
             admission.named_session = sent.session.map(str::to_owned);
             match self.take_place(call, case, &sent, wanted, &mut admission).await {
+                Err(Halt::Refused(Refusal { code: Code::StoreUnavailable, .. })) if !enforced => {
+                    case.record.degraded = true
+                }
                 Err(Halt::Refused(refusal)) if !enforced => overrule(&mut case.record, &refusal),
                 other => other?,
             }
-            if admission.ticket.is_none() && admission.first_reply.is_none() {
+            if admission.ticket.is_none()
+                && admission.first_reply.is_none()
+                && !case.record.degraded
+            {
                 // Shadow mode lets through what would have been stopped, and counts that apart.
                 admission.ticket =
-                    self.reserve(call, &mut case.record, Lane::Excess, Vec::new()).ok();
+                    self.reserve(call, &mut case.record, Lane::Excess, Vec::new()).await.ok();
             }
             let prepared = target.prepare(&mut Preparation::new(self, call, case)).await;
             prepared.inspect_err(|_| case.record.enforced = true)?;
@@ -112,29 +124,32 @@ impl Gateway {
                 self.upstream(&subject.resource).is_some_and(|it| it.protocol == Protocol::Http);
             let keeps = is_http && record.enforced && sent.body.is_some();
             admission.keep_as = keeps.then(|| self.digest(call, sent));
-            if let Some(first) = self.limits.holder(once.sort, &once.key, lane, now) {
+            if let Some(first) = self.limits.holder(once.sort, &once.key, lane, now).await? {
                 return Ok(Box::pin(self.repeat(first, record, admission)).await?);
             }
         }
         let approval = match (record.enforced, record.verdict.decision) {
             (false, Decision::ApprovalNeeded | Decision::Deny) => return Ok(()),
             (true, decision) if decision == Decision::ApprovalNeeded || wanted.is_some() => {
+                self.catch_up().await?;
                 Some(self.approval(call, sent, record, wanted)?)
             }
             _ => None,
         };
         claims.extend(approval.as_deref().map(Approval::claim));
-        admission.ticket =
-            Some(self.reserve(call, record, lane, claims).map_err(|obstacle| match obstacle {
+        admission.ticket = Some(self.reserve(call, record, lane, claims).await.map_err(
+            |obstacle| match obstacle {
                 // The next round finds out more of whoever was quicker.
                 Obstacle::Stale | Obstacle::Claimed(ClaimSort::Once, _) => Halt::Stale,
                 Obstacle::Claimed(sort, first) => {
                     self.conflict(sort, first, approval.as_deref(), record).into()
                 }
                 Obstacle::Refused(refusal) => refusal.into(),
-            })?);
+            },
+        )?);
         if let Some(approval) = approval {
             // It may have been withdrawn between being read and being claimed.
+            self.catch_up().await?;
             if self.approvals.get(approval.id).is_none_or(|now| now.denial().is_some()) {
                 return Err(Halt::Stale);
             }
@@ -151,7 +166,7 @@ impl Gateway {
         Ok(())
     }
 
-    fn reserve(
+    async fn reserve(
         &self,
         call: &Call,
         record: &mut DecisionRecord,
@@ -160,7 +175,7 @@ impl Gateway {
     ) -> Result<Ticket, Obstacle> {
         let (cost, limits) = (record.cost.unwrap_or_default(), self.limits.charges(call));
         let booking = Booking { time: record.time, lane, cost, limits, claims };
-        let ticket = self.limits.reserve(booking, &call.subject.caller.spent)?;
+        let ticket = self.limits.reserve(booking, &call.subject.caller.spent).await?;
         if let Some(Booking { limits, claims, .. }) = ticket.booking() {
             (record.limits, record.claims) = (limits.clone(), claims.clone());
         }
@@ -176,7 +191,7 @@ impl Gateway {
     ) -> Result<(), Refusal> {
         let (mut conflict, digest) =
             (self.conflict(ClaimSort::Once, first, None, record), admission.keep_as.take());
-        let first_record = first.seq.filter(|_| digest.is_some()).map(|seq| self.trace.id(seq));
+        let first_record = first.seq.filter(|_| digest.is_some()).map(|seq| self.trace.id_of(seq));
         let Some(id) = first_record.clone() else { return Err(conflict) };
         let Some(kept) = self.replies.of(&id).await.ok().flatten() else { return Err(conflict) };
         if Some(&kept.digest) != digest.as_ref() {

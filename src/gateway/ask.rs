@@ -59,7 +59,7 @@ impl Gateway {
                 return Err(Refusal::new(Code::CannotHold, reason));
             }
             self.has_room(call, 0)?;
-            let (draft, turn) = (self.draft(call, &case, sent)?, self.approvals.turn().await);
+            let (draft, turn) = (self.draft(call, &case, sent)?, self.approval_turn().await?);
             match self.shared(&digest, &case.record, arrival.time) {
                 Some(approval) => Ok(Found::Shared(approval)),
                 None => self.has_room(call, draft.bytes).map(|()| Found::Room(draft.into(), turn)),

@@ -24,16 +24,16 @@ pub(super) struct Case {
 impl Gateway {
     pub(super) async fn decide(&self, call: &mut Call, arrival: Arrival) -> Case {
         let (policies, now) = (self.policies.load_full(), Time::now());
-        if let Err(failure) = self.recall_session(&mut call.subject).await {
-            call.flaw = Some(failure);
+        let mut is_degraded = false;
+        match self.recall(&mut call.subject, &policies, now).await {
+            Ok(()) => {}
+            // The rules then judge it without its session's labels, and with nothing spent.
+            Err(_) if call.subject.mode == Mode::Shadow => is_degraded = true,
+            Err(failure) => call.flaw = Some(failure),
         }
         let barred = call.subjects().find_map(|subject| self.bar(&subject, now).err());
         if let Some(bar) = barred {
             (call.flaw, call.subject.mode) = (Some(bar), Mode::Enforce);
-        }
-        if !(policies.limits_read().is_empty() && call.subject.caller.spent.is_empty()) {
-            let spent = self.limits.spent(policies.limits_read(), &call.subject, now);
-            Arc::make_mut(&mut call.subject.caller).spent = spent;
         }
         let judge = self.judge_of(&call.subject, &policies, now);
         let mut inspection = unblocking(&call.items, || judge.inspect(call, true));
@@ -53,10 +53,38 @@ impl Gateway {
         let judged = unblocking(&call.items, || judge.judge(call, &inspection));
         let mut record = record::describe(call, &judged, &policies, &self.keys, arrival.link, now);
         (record.parent_call, record.facts_read) = (arrival.parent, facts_read);
+        record.degraded =
+            !record.enforced && (is_degraded || record.verdict.code == Code::StoreUnavailable);
         record.candidate = self.second_opinion(call, (&inspection, &judged.verdict), now);
         let traces =
             unblocking(&call.items, || self.traces(call, &judge, &mut inspection, &judged));
         Case { policies, inspection, judged, record, traces }
+    }
+
+    /// Looks up what the store knows of the caller.
+    async fn recall(
+        &self,
+        subject: &mut Subject,
+        policies: &PolicySet,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        if !(policies.limits_read().is_empty() && subject.caller.spent.is_empty()) {
+            let spent = self.limits.spent_as_known(policies.limits_read(), subject, now);
+            Arc::make_mut(&mut subject.caller).spent = spent;
+        }
+        self.recall_session(subject).await?;
+        if !self.peers.exist() {
+            return Ok(());
+        }
+        self.keep_up().await?;
+        if let Some(candidate) = self.candidate.load_full() {
+            Box::pin(self.limits.spent(candidate.limits_read(), subject, now)).await?;
+        }
+        if !policies.limits_read().is_empty() {
+            let spent = Box::pin(self.limits.spent(policies.limits_read(), subject, now)).await?;
+            Arc::make_mut(&mut subject.caller).spent = spent;
+        }
+        Ok(())
     }
 
     /// What stops a call whatever the rules say, and in shadow mode too.

@@ -35,6 +35,9 @@ impl Gateway {
             KeyTemplate::USER => caller.user.clone(),
             _ => argument(&opened, name, tool),
         };
+        if tool.facts.values().any(|it| self.memory.is_scratch(&it.key.namespace)) {
+            self.memory.pull_scratch(caller).await;
+        }
         let mut wanted = Vec::new();
         for (name, fact) in &tool.facts {
             let key = fact.key.fill(value).map_err(|parameter| {

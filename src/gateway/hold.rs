@@ -72,7 +72,7 @@ impl Gateway {
             );
             let first = earlier.and_then(|earlier| self.approvals.user_of(&earlier, Time::now()));
             (details.first_record, details.first_status) = (
-                first.and_then(|it| it.seq).map(|seq| self.trace.id(seq)),
+                first.and_then(|it| it.seq).map(|seq| self.trace.id_of(seq)),
                 first.and_then(|it| it.status),
             );
             details.from_afar = is_remote;

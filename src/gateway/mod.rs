@@ -10,6 +10,7 @@ mod facts;
 mod hold;
 mod inspect;
 mod judge;
+mod peers;
 mod prepare;
 mod record;
 mod refusals;
@@ -25,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 pub use delegate::all_sessions;
 pub use exchange::Exchange;
 pub use hold::Held;
+pub use peers::Peers;
 pub use prepare::Preparation;
 pub use refusals::Refusals;
 pub use rehearsal::{Rehearsal, Rehearsed};
@@ -65,6 +67,7 @@ pub struct Gateway {
     pub limits: Arc<Limits>,
     pub replies: Replies,
     pub refusals: Refusals,
+    pub peers: Peers,
     pub keys: Arc<Keys>,
     pub trace: Trace,
     pub telemetry: Telemetry,

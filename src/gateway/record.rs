@@ -143,6 +143,7 @@ fn blank(
         tool: None,
         verdict,
         enforced: true,
+        degraded: false,
         policy_version: policies.version().clone(),
         candidate: None,
         content_hash: None,

@@ -56,7 +56,7 @@ impl Gateway {
         let mut subject = Subject { mode: Mode::Shadow, ..call.subject.clone() };
         if !candidate.limits_read().is_empty() {
             std::sync::Arc::make_mut(&mut subject.caller).spent =
-                self.limits.spent(candidate.limits_read(), &call.subject, now);
+                self.limits.spent_as_known(candidate.limits_read(), &call.subject, now);
         }
         let judge = self.judge_of(&subject, &candidate, now);
         let Verdict { decision, policy_ids, sanitized, approval_groups, .. } =

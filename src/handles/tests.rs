@@ -14,7 +14,10 @@ use crate::json::Rules;
 use crate::keys::DataFolder;
 
 static MINT: LazyLock<Mint> = LazyLock::new(|| {
-    Mint::new(DataFolder::open(tempfile::tempdir().unwrap().path()).unwrap().keys, Scope::Gateway)
+    Mint::new(
+        DataFolder::open(tempfile::tempdir().unwrap().path(), None, None).unwrap().keys,
+        Scope::Gateway,
+    )
 });
 /// One makes handles of everything, and one uses each of the other replacements.
 static SCANNERS: LazyLock<[Scanner; 2]> = LazyLock::new(|| {

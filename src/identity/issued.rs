@@ -9,11 +9,11 @@ use super::tokens::Digest;
 use crate::call::Grant;
 use crate::clock::Time;
 use crate::segment::sha256;
-use crate::state::{Change, Error, Store};
+use crate::state::{Change, Error, Store, Topic};
 use crate::sync::lock;
 use crate::trace::Receipt;
 
-const PREFIX: &str = "token/";
+const PREFIX: &str = Topic::Tokens.prefix();
 
 #[derive(Debug, Default)]
 pub struct Issued(Mutex<HashMap<Digest, Arc<Grant>>>);
@@ -30,8 +30,22 @@ impl Issued {
 
     pub async fn load(&self, store: &dyn Store) -> Result<(), Error> {
         let all: Vec<Stored> = store.read_all(PREFIX).await?;
-        lock(&self.0).extend(all.into_iter().map(|stored| (stored.digest, stored.grant)));
+        let (mut known, mut now) = (lock(&self.0), HashMap::new());
+        for Stored { digest, grant } in all {
+            now.insert(digest, known.remove(&digest).unwrap_or(grant));
+        }
+        // What is left has been revoked at another gateway.
+        std::mem::replace(&mut *known, now).values().for_each(|grant| grant.lifetime.end());
         Ok(())
+    }
+
+    /// Whether a request has such a token that is not known, which another gateway may just have issued.
+    pub fn lacks(&self, headers: &http::HeaderMap) -> bool {
+        let is_new = |token: &Vec<u8>| {
+            token.starts_with(Self::MARK.as_bytes())
+                && !lock(&self.0).contains_key(&sha256(&[token]))
+        };
+        super::request::presented_tokens(headers).iter().any(is_new)
     }
 
     pub(super) fn grant(&self, digest: &Digest, now: Time) -> Option<Arc<Grant>> {

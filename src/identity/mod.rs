@@ -29,7 +29,7 @@ use tokens::Tokens;
 pub struct Identity {
     config: Arc<Config>,
     tokens: Tokens,
-    pub issued: Issued,
+    pub issued: Arc<Issued>,
     of_agents: Vec<Arc<Issuer>>,
     of_operators: Vec<Arc<Issuer>>,
     peers: Peers,
@@ -46,19 +46,22 @@ pub struct Client {
 impl Identity {
     /// It knows nobody until [`Self::reread`] is called.
     pub fn new(config: Arc<Config>, admin_token: PathBuf) -> Result<Self, Problem> {
-        let issuers =
-            config.issuers.iter().map(|(name, issuer)| Issuer::new(name, issuer).map(Arc::new));
+        let issuers = config
+            .issuers
+            .iter()
+            .filter(|(_, it)| !(config.is_hub && matches!(it.holders, Holders::Agents { .. })))
+            .map(|(name, issuer)| Issuer::new(name, issuer).map(Arc::new));
         let (of_agents, of_operators) = (issuers.collect::<Result<Vec<_>, _>>()?.into_iter())
             .partition(|issuer| matches!(issuer.config.holders, Holders::Agents { .. }));
         let (tokens, peers) = (Tokens::new(&config, admin_token), Peers::default());
-        Ok(Self { config, tokens, issued: Issued::default(), of_agents, of_operators, peers })
+        Ok(Self { config, tokens, issued: Arc::default(), of_agents, of_operators, peers })
     }
 
     /// Reads tokens and keys again, since mounted secrets rotate.
     pub fn reread(&self) -> Vec<Problem> {
         let keys = self.issuers().filter_map(|issuer| issuer.reread().err());
-        (self.tokens.reread().into_iter().chain(keys).chain(self.peers.reread(&self.config)))
-            .collect()
+        let peers = (!self.config.is_hub).then(|| self.peers.reread(&self.config));
+        (self.tokens.reread().into_iter().chain(keys).chain(peers.into_iter().flatten())).collect()
     }
 
     /// Keeps the keys that come from URLs fresh, for ever.

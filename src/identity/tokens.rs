@@ -30,8 +30,11 @@ pub(super) struct Tokens {
 
 impl Tokens {
     pub fn new(config: &Config, admin_token: PathBuf) -> Self {
-        let agents =
-            config.agents.iter().map(|(name, it)| (Holder::Agent(name.clone()), &it.token));
+        let agents = config
+            .agents
+            .iter()
+            .filter(|_| !config.is_hub)
+            .map(|(name, it)| (Holder::Agent(name.clone()), &it.token));
         let operators =
             config.operators.iter().map(|(name, it)| (Holder::Operator(name.clone()), &it.token));
         let secrets =

@@ -61,6 +61,7 @@ impl Scene {
                 gateway.suspensions.suspend(suspensions.collect(), receipt)
             );
             hidden.and(suspended).map_err(|_| Error::Failed("it is contained, but that could not be stored and may not survive a restart; try again".into()))?;
+            self.gather().await?;
             scope = self.scope(query, u64::MAX).await?;
         }
         Err(Error::Failed("it is contained as far as it had spread, and it is still spreading; suspend its agents, and try again".into()))
@@ -120,7 +121,8 @@ impl Contained {
             .filter(|it| it.standing)
             .map(|it| it.agent_id.to_string())
             .collect();
-        let (incident, caveats) = (scope.root.seq, scope.caveats.iter().cloned().collect());
+        let (incident, caveats) =
+            (scope.root.seq, scope.gaps.iter().chain(&scope.caveats).cloned().collect());
         Self {
             incident,
             items: scope.items.len(),

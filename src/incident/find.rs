@@ -25,16 +25,12 @@ impl Scene {
             }
         }
         gateway.evidence.flush().await;
-        let mut seqs = self.records_known_by(&terms.all_clues(&gateway.keys)).await?;
-        self.with_trace(move |stored, _| {
-            let kept = seqs.split_off(&stored.first());
-            Ok((
-                stored
-                    .fetch(&kept.iter().rev().take(limit).copied().collect())?
-                    .into_values()
-                    .collect(),
-                kept.len(),
-            ))
+        let seqs = self.records_known_by(&terms.all_clues(&gateway.keys)).await?;
+        self.with_logs(move |logs, _| {
+            let kept = Vec::from_iter(seqs.into_iter().filter(|it| logs.keeps(*it)));
+            let found = logs.fetch(&kept.iter().rev().take(limit).copied().collect())?;
+            let each = found.into_iter().map(|(number, line)| records::renumbered(line, number));
+            Ok((each.collect(), kept.len()))
         })
         .await
     }
@@ -57,9 +53,9 @@ impl Scene {
     /// The decisions that name a keyed hash, such as an end user's.
     pub(super) async fn records_naming(&self, hash: &str) -> Result<BTreeSet<u64>, Error> {
         let wanted = short(hash.as_bytes());
-        self.with_trace(move |stored, _| {
+        self.with_logs(move |logs, _| {
             let mut seqs = BTreeSet::new();
-            records::each(stored.walk()?, (0, u64::MAX), |record| {
+            records::each(logs, (None, u64::MAX), |record| {
                 if record.kind == b"decision" && record.hashes().any(|hash| hash == wanted) {
                     seqs.insert(record.seq);
                 }

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 
 use super::{Error, Query, Scene};
 use crate::state::{Change, Erased};
-use crate::trace::{Event, Receipt, seq_in};
+use crate::trace::{Event, Receipt, number_in};
 
 const PREFIX: &str = "job/";
 
@@ -51,7 +51,7 @@ impl<'a> Run<'a> {
     pub fn preview(receipt: &'a Receipt) -> Self {
         Self {
             record: receipt.id(),
-            seq: receipt.seq(),
+            seq: receipt.number(),
             receipt,
             apply: false,
             is_local: false,
@@ -103,7 +103,8 @@ impl Scene {
     pub async fn resume(&self, is_local: bool) -> Result<bool, Error> {
         let (_turn, mut is_left) = (self.turn.lock().await, false);
         for Kept { record, job } in self.store.read_all(PREFIX).await? {
-            let seq = seq_in(&record).unwrap_or_default();
+            self.gather().await?;
+            let seq = number_in(&record).unwrap_or_default();
             let receipt = self.gateway.trace.commit_event(Event::Resumed { part_of: seq }).await?;
             let is_local =
                 is_local && self.gateway.config.upstreams.values().any(|it| it.store.is_some());

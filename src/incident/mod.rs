@@ -7,6 +7,7 @@ mod contain;
 mod erase;
 mod find;
 mod job;
+mod merge;
 mod origin;
 mod recipients;
 pub mod records;
@@ -29,12 +30,13 @@ pub use snapshot::Snapshot;
 pub use summary::{Summary, counted, grouped};
 
 use crate::call::{Name, Refusal};
+use crate::fleet::Hub;
 use crate::gateway::Gateway;
 use crate::identity::Identity;
 use crate::keys::Layout;
 use crate::protocol::store::Survey;
 use crate::state::{self, Ledger, Store};
-use crate::trace::{Fault, Receipt, Stored};
+use crate::trace::{Fault, Held, Logs, Receipt, Stored};
 
 /// The parts of a node that an incident is worked on.
 pub struct Scene {
@@ -43,6 +45,7 @@ pub struct Scene {
     pub identity: Arc<Identity>,
     pub ledger: Arc<Ledger>,
     pub layout: Layout,
+    pub hub: Option<Arc<Hub>>,
     /// Whoever rewrites, deletes or copies what is stored has it. Otherwise a rollback could write
     /// back what an erasure has just passed, or a backup lose a file under its hands.
     pub turn: tokio::sync::Mutex<()>,
@@ -68,6 +71,7 @@ impl Scene {
         identity: Arc<Identity>,
         ledger: Arc<Ledger>,
         layout: Layout,
+        hub: Option<Arc<Hub>>,
     ) -> Self {
         Self {
             gateway,
@@ -75,12 +79,41 @@ impl Scene {
             identity,
             ledger,
             layout,
+            hub,
             turn: Default::default(),
             containing: Default::default(),
         }
     }
 
-    /// Runs `read` on the trace, off the async threads.
+    /// Refuses what needs all the traces, at a gateway that has only its own.
+    pub fn check_is_whole(&self) -> Result<(), Error> {
+        match self.store.shared().is_some() && self.hub.is_none() {
+            true => Err(Error::Bad("this gateway is one of a fleet, and has only its own trace; ask the hub, with --server".into())),
+            false => Ok(()),
+        }
+    }
+
+    /// The same, and has a hub take in all that the gateways have recorded until now.
+    pub async fn gather(&self) -> Result<(), Error> {
+        self.check_is_whole()?;
+        let Some(hub) = &self.hub else { return Ok(()) };
+        hub.gather(&self.gateway.trace).await.map_err(|problem| Error::Failed(problem.brief()))
+    }
+
+    fn gaps(&self, since: crate::clock::Time) -> Vec<String> {
+        self.hub.as_ref().map(|hub| hub.gaps(since)).unwrap_or_default()
+    }
+
+    /// Runs `read` on all the logs that this node has, off the async threads.
+    pub async fn with_logs<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Logs, &Gateway) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let hub = self.hub.clone();
+        self.with_trace(move |own, gateway| read(&logs(own.clone(), hub.as_deref()), gateway)).await
+    }
+
+    /// Runs `read` on its own trace, off the async threads.
     pub async fn with_trace<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Stored, &Gateway) -> Result<T, Error> + Send + 'static,
@@ -100,6 +133,11 @@ impl Scene {
             receipt,
         }
     }
+}
+
+fn logs(own: Stored, hub: Option<&Hub>) -> Logs {
+    let (others, skew, unread) = hub.map(Hub::logs).unwrap_or_default();
+    Logs::new(Held::new(own, skew), others, unread)
 }
 
 impl From<Refusal> for Error {

@@ -10,7 +10,7 @@ use super::{Error, Scene};
 use crate::call::{Action, Label, Provenance, Resource};
 use crate::clock::Time;
 use crate::gateway::Gateway;
-use crate::trace::{Stored, Version, seq_in};
+use crate::trace::{Logs, Version, number_in};
 
 /// Beyond this, the older replies without a label are forgotten.
 const MAX_SUSPECTS: usize = 20_000;
@@ -46,27 +46,31 @@ type Suspects = BTreeMap<(Option<u64>, String), Suspect>;
 
 impl Scene {
     pub async fn origin(&self, record: String, limit: usize) -> Result<Origin, Error> {
-        self.with_trace(move |stored, gateway| walk_back(stored, &record, limit, gateway)).await
+        let mut origin =
+            self.with_logs(move |logs, gateway| walk_back(logs, &record, limit, gateway)).await?;
+        origin.caveats.extend(self.gaps(Time::default()));
+        Ok(origin)
     }
 }
 
-fn walk_back(stored: &Stored, id: &str, limit: usize, gateway: &Gateway) -> Result<Origin, Error> {
-    let mut bad = records::named(stored, id)?;
+fn walk_back(logs: &Logs, id: &str, limit: usize, gateway: &Gateway) -> Result<Origin, Error> {
+    let mut bad = records::named(logs, id)?;
     if let Some(call) = bad.call {
-        bad = records::named(stored, &call.to_string())?;
+        bad = records::numbered(logs, call)?;
     }
     let session = bad.session.clone().filter(|_| bad.kind == "decision");
     let session =
         session.ok_or_else(|| Error::Bad(format!("record {} is no call of an agent", bad.seq)))?;
     let (wanted, mut suspects, mut open, mut caveats) =
         (short(session.as_bytes()), Suspects::new(), BTreeMap::new(), Vec::new());
-    let mut room = MAX_SUSPECTS;
+    let (mut room, mut is_before) = (MAX_SUSPECTS, true);
     // An earlier call's outcome may come after it.
-    records::each(stored.walk()?, (0, u64::MAX), |record| {
+    records::each(logs, (None, u64::MAX), |record| {
+        is_before &= record.seq != bad.seq;
         let closes = record.kind == b"outcome"
             && !open.is_empty()
             && record.call().is_some_and(|call| open.contains_key(&call));
-        if !(closes || (record.seq < bad.seq && record.hashes().any(|hash| hash == wanted))) {
+        if !(closes || (is_before && record.hashes().any(|hash| hash == wanted))) {
             return Ok(());
         }
         let seen = record.parse()?;
@@ -102,32 +106,29 @@ fn walk_back(stored: &Stored, id: &str, limit: usize, gateway: &Gateway) -> Resu
             _ => {}
         }
         if suspects.len() > room {
-            let mut order: Vec<_> = suspects.values().map(|it| it.seen_in).collect();
+            let mut order: Vec<_> = suspects.values().map(|it| it.seen).collect();
             let middle = *order.select_nth_unstable(room / 2).1;
-            suspects.retain(|_, it| {
-                it.seen_in >= middle || !it.labels.is_empty() || it.sort == "memory"
-            });
+            suspects
+                .retain(|_, it| it.seen >= middle || !it.labels.is_empty() || it.sort == "memory");
             room = room.max(suspects.len() * 2);
         }
         Ok(())
     })?;
     open.values().for_each(|request| got(&mut suspects, request, &BTreeSet::new(), gateway));
     bad.facts_read.iter().for_each(|version| remember(&mut suspects, &bad, version));
-    name_writers(stored, &mut suspects)?;
+    name_writers(logs, &mut suspects)?;
     if gateway.keys.session(bad.agent_id.as_deref().unwrap_or_default(), None) == session {
         caveats.push(
             "This is the agent's standing session, so it has all that the agent saw for any task."
                 .into(),
         );
     }
-    caveats.extend((stored.first() > 0).then(|| {
-        format!(
-            "The trace is pruned before record {}, so what the session saw earlier is not known.",
-            stored.first()
-        )
+    caveats.extend(logs.pruned_before().map(|first| {
+        format!("The trace is pruned before record {first}, so what the session saw earlier is not known.")
     }));
+    caveats.extend(logs.unread.iter().cloned());
     let (total, mut suspects) = (suspects.len(), suspects.into_values().collect::<Vec<_>>());
-    suspects.sort_by_key(|it| (it.labels.is_empty(), std::cmp::Reverse(it.seen_in)));
+    suspects.sort_by_key(|it| (it.labels.is_empty(), std::cmp::Reverse((it.seen, it.seen_in))));
     suspects.truncate(limit);
     Ok(Origin { record: bad.seq, agent_id: bad.agent_id, session, total, suspects, caveats })
 }
@@ -158,7 +159,7 @@ fn suspect(suspects: &mut Suspects, call: &Seen, sort: &'static str, labels: BTr
 
 fn remember(suspects: &mut Suspects, read: &Seen, version: &Version) {
     let (writer, namespace) = (
-        version.record.as_deref().and_then(seq_in),
+        version.record.as_deref().and_then(number_in),
         read.resource.split(['"', '/']).nth(1).unwrap_or_default(),
     );
     let what = format!("{namespace}/{}/{}", version.memory_key, version.version);
@@ -179,9 +180,9 @@ fn remember(suspects: &mut Suspects, read: &Seen, version: &Version) {
 }
 
 /// Gives each version the agent and the labels of the record that wrote it.
-fn name_writers(stored: &Stored, suspects: &mut Suspects) -> Result<(), Error> {
+fn name_writers(logs: &Logs, suspects: &mut Suspects) -> Result<(), Error> {
     let versions = suspects.iter().filter(|(_, it)| it.sort == "memory");
-    let writers = stored.fetch(&versions.filter_map(|((writer, _), _)| *writer).collect())?;
+    let writers = logs.fetch(&versions.filter_map(|((writer, _), _)| *writer).collect())?;
     for ((writer, key), suspect) in suspects.iter_mut().filter(|(_, it)| it.sort == "memory") {
         let Some(seen) =
             writer.and_then(|seq| serde_json::from_slice::<Seen>(writers.get(&seq)?).ok())

@@ -7,13 +7,14 @@ use memchr::memmem::Finder;
 use serde::Deserialize;
 use smol_str::SmolStr;
 
+pub use super::merge::each;
 use super::{Error, Query};
 use crate::call::{
     Action, Author, Caller, Cost, Decision, Executed, Label, Mode, Name, Resource, Spent, Subject,
     Tool,
 };
 use crate::clock::Time;
-use crate::trace::{Approver, Fault, Stored, Version, Walk};
+use crate::trace::{Approver, Fault, Held, LOG, Logs, Version, Walk};
 
 static HASH: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(r#""h1:"#));
 
@@ -80,14 +81,15 @@ pub struct Grounds {
 
 /// A record's line, and those that continue it.
 pub struct Joined<'a> {
+    /// Here and in what is parsed from it, a record has its number in the fleet.
     pub seq: u64,
     pub kind: &'a [u8],
     pub lines: &'a [&'a [u8]],
 }
 
-/// Visits the records from `first` up to `end`.
-pub fn each(
-    mut walk: Walk,
+/// Visits the records of one log from the `seq` `first` up to `end`.
+pub fn each_of(
+    (mut walk, base): (Walk, u64),
     (first, end): (u64, u64),
     mut visit: impl FnMut(&Joined<'_>) -> Result<(), Error>,
 ) -> Result<(), Error> {
@@ -97,7 +99,7 @@ pub fn each(
         for lines in lines.chunk_by(|_, next| kind_of(next) == b"continuation") {
             if (first..end).contains(&seq) {
                 visit(&Joined {
-                    seq,
+                    seq: base + seq,
                     kind: lines.first().map_or(&[], |line| kind_of(line)),
                     lines,
                 })?;
@@ -109,9 +111,15 @@ pub fn each(
 }
 
 /// The record that an operator has named.
-pub fn named(stored: &Stored, id: &str) -> Result<Seen, Error> {
-    let (seq, mut found) = (stored.seq_of(id).map_err(Error::Bad)?, None);
-    each(walk_to(stored, seq)?, (seq, seq.saturating_add(1)), |record| {
+pub fn named(logs: &Logs, id: &str) -> Result<Seen, Error> {
+    numbered(logs, logs.number_of(id).map_err(Error::Bad)?)
+}
+
+pub fn numbered(logs: &Logs, seq: u64) -> Result<Seen, Error> {
+    let held =
+        logs.holding(seq).ok_or_else(|| Error::Absent(format!("there is no record {seq}")))?;
+    let (own, mut found) = (seq - held.base, None);
+    each_of((walk_to(held, own)?, held.base), (own, own + 1), |record| {
         record.parse().map(|it| found = Some(it))
     })?;
     found.ok_or_else(|| {
@@ -119,11 +127,20 @@ pub fn named(stored: &Stored, id: &str) -> Result<Seen, Error> {
     })
 }
 
-pub fn walk_to(stored: &Stored, seq: u64) -> Result<Walk, Error> {
+pub fn walk_to(Held { stored, .. }: &Held, seq: u64) -> Result<Walk, Error> {
     stored.walk_to(seq).map_err(|fault| match seq < stored.first() {
         true => Error::Absent(fault.to_string()),
         false => fault.into(),
     })
+}
+
+/// A record's line with its number in the fleet as its `seq`, for a listing of several logs.
+pub fn renumbered(line: Vec<u8>, number: u64) -> Vec<u8> {
+    let rest = line
+        .strip_prefix(format!(r#"{{"v":1,"seq":{},"#, number % LOG).as_bytes())
+        .filter(|_| number >= LOG);
+    rest.map(|rest| [format!(r#"{{"v":1,"seq":{number},"#).as_bytes(), rest].concat())
+        .unwrap_or(line)
 }
 
 /// What the policies decided, by a record's `code`. `None` if something else refused the call.
@@ -151,6 +168,9 @@ impl Joined<'_> {
     pub fn parse(&self) -> Result<Seen, Error> {
         let mut lines = self.lines.iter().map(|line| self.read::<Seen>(line));
         let mut seen = lines.next().transpose()?.unwrap_or_default();
+        let number = |seq: u64| if seq < LOG { self.base() + seq } else { seq };
+        (seen.seq, seen.call, seen.part_of) =
+            (self.seq, seen.call.map(number), seen.part_of.map(number));
         for more in lines {
             let more = more?;
             seen.versions_read.extend(more.versions_read);
@@ -181,7 +201,12 @@ impl Joined<'_> {
     /// An outcome's `call`, which follows its `time`.
     pub fn call(&self) -> Option<u64> {
         let mut fields = self.lines.first()?.split(|byte| *byte == b',');
-        str::from_utf8(fields.nth(4)?.strip_prefix(br#""call":"#)?).ok()?.parse().ok()
+        let seq = str::from_utf8(fields.nth(4)?.strip_prefix(br#""call":"#)?).ok()?.parse::<u64>();
+        Some(self.base() + seq.ok()?)
+    }
+
+    fn base(&self) -> u64 {
+        self.seq - self.seq % LOG
     }
 
     fn read<'a, T: Deserialize<'a>>(&self, line: &'a [u8]) -> Result<T, Error> {

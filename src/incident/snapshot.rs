@@ -13,7 +13,7 @@ use crate::clock::Time;
 use crate::segment::sha256;
 use crate::state::Change;
 use crate::stores::{Known, Register};
-use crate::trace::Receipt;
+use crate::trace::{Receipt, base_of};
 
 const PREFIX: &str = "snapshot/";
 const AT_ONCE: usize = 10_000;
@@ -72,7 +72,8 @@ impl Scene {
         name: Option<String>,
         scheduled: bool,
     ) -> Result<Taken, Error> {
-        let (taken, since) = (Time::now(), self.gateway.trace.size());
+        let trace = &self.gateway.trace;
+        let (taken, since) = (Time::now(), base_of(&trace.verifier().origin) + trace.size());
         let snapshot = name.unwrap_or_else(|| {
             format!("{namespace:.100}-{}", taken.to_millis_string().replace(['-', ':'], ""))
         });
@@ -224,7 +225,7 @@ impl Scene {
                 .collect());
         }
         let (mut manifest, _gate) =
-            (Manifest::new(), self.gateway.register.enter(namespace, None).await);
+            (Manifest::new(), self.gateway.register.enter(namespace, None).await?);
         self.each_known(Some(namespace), &mut |hash, known| {
             let sign =
                 if known.possible().next().is_some_and(|it| it.print.is_some()) { 1 } else { -1 };

@@ -16,6 +16,8 @@ const POSSIBLE: &str = "This is possible influence, not proof: a session that re
 
 #[derive(Debug, Serialize)]
 pub struct Summary<'a> {
+    /// False if the hub lacks some of a gateway's log.
+    pub is_complete: bool,
     pub root: &'a Root,
     pub query: &'a Query,
     pub totals: Totals,
@@ -122,9 +124,19 @@ impl Scope {
                 }
             }
         }
-        let caveats =
-            [POSSIBLE].into_iter().chain(self.caveats.iter().map(String::as_str)).collect();
-        Summary { root: &self.root, query: &self.query, totals, direct, groups, caveats }
+        let caveats = [POSSIBLE]
+            .into_iter()
+            .chain(self.gaps.iter().chain(&self.caveats).map(String::as_str))
+            .collect();
+        Summary {
+            is_complete: self.gaps.is_empty(),
+            root: &self.root,
+            query: &self.query,
+            totals,
+            direct,
+            groups,
+            caveats,
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Keys, Purpose, new_token};
+use super::{KeyFiles, Keys, Lid, Master, Purpose, new_token};
 use crate::segment::{Folder, sync_parent, write_durably};
 use crate::source::{Problem, read_text};
 
@@ -72,6 +72,16 @@ impl Layout {
         self.0.join("restoring")
     }
 
+    /// Where the journal goes once its content is in a fleet's database.
+    pub fn moved(&self) -> PathBuf {
+        self.0.join("moved")
+    }
+
+    /// A hub's copies of the other gateways' traces.
+    pub fn mirrors(&self) -> PathBuf {
+        self.0.join("mirrors")
+    }
+
     pub fn admin_token(&self) -> PathBuf {
         self.0.join("admin.token")
     }
@@ -118,12 +128,20 @@ pub struct DataFolder {
     pub is_new: bool,
     /// It has just come from a backup, so its trace must go on under another origin.
     pub is_restored: bool,
+    /// That of a new trace, where a fleet has given one.
+    pub origin: Option<String>,
+    lid: Lid,
     /// The folder itself, and the file that gives the address.
     locks: Vec<File>,
 }
 
 impl DataFolder {
-    pub fn open(path: &Path) -> Result<Self, Problem> {
+    /// `given` are a fleet's keys.
+    pub fn open(
+        path: &Path,
+        master: Master<'_>,
+        given: Option<&KeyFiles>,
+    ) -> Result<Self, Problem> {
         let layout = Layout(path.to_owned());
         let failed = |error: io::Error| failure(path, &error);
         make_folder(path).map_err(failed)?;
@@ -141,30 +159,47 @@ impl DataFolder {
             let cause = "it is damaged, or a later version of Aegis wrote it";
             return Err(Problem::error(format!("cannot use {}: {cause}", layout.node().display())));
         }
+        given.map_or(Ok(()), |files| files.write(&layout.keys()))?;
+        let logs = [layout.trace(), layout.journal()];
         if node.is_none() {
-            let logs = [layout.trace(), layout.journal()];
             for folder in [&layout.keys(), &logs[0].path, &logs[1].path] {
                 make_folder(folder).map_err(failed)?;
             }
-            if logs.iter().all(|log| log.segments().is_ok_and(|segments| segments.is_empty())) {
-                Keys::create(&layout.keys()).map_err(failed)?;
-            }
         }
-        let keys = Arc::new(Keys::load(&layout.keys())?);
+        let is_empty =
+            node.is_none() && logs.iter().all(|log| log.segments().is_ok_and(|it| it.is_empty()));
+        // Keys that are lost must not be given a lid that hides that.
+        let lid = match is_empty || Keys::load(&layout.keys(), None).is_ok() {
+            true => Lid::fit(&layout.keys(), master)?,
+            false => Lid::open(&layout.keys(), master)?,
+        };
+        if is_empty {
+            Keys::create(&layout.keys(), &lid).map_err(failed)?;
+        }
+        let keys = Arc::new(Keys::open(&layout.keys(), &lid)?);
         let listed = node.as_deref().map(|node| match_keys(&layout, node, &keys)).transpose()?;
         // A key is listed before anything is made with it.
         if listed.is_some_and(|listed| listed < keys.fingerprints.len()) {
             list_keys(&layout, &keys).map_err(failed)?;
         }
-        Ok(Self { layout, keys, is_new: node.is_none(), is_restored: false, locks: vec![lock] })
+        lid.close(&layout.keys()).map_err(failed)?;
+        Ok(Self {
+            layout,
+            keys,
+            is_new: node.is_none(),
+            is_restored: false,
+            origin: None,
+            lid,
+            locks: vec![lock],
+        })
     }
 
     /// Adds the next key of a purpose, which is used from the next start on. Gives its name, and
     /// the keys as they will then be.
     pub fn rotate(&self, purpose: Purpose) -> Result<(String, Keys), Problem> {
         let failed = |error: io::Error| failure(&self.layout.0, &error);
-        let name = Keys::add(&self.layout.keys(), purpose).map_err(failed)?;
-        let keys = Keys::load(&self.layout.keys())?;
+        let name = Keys::add(&self.layout.keys(), &self.lid, purpose).map_err(failed)?;
+        let keys = Keys::open(&self.layout.keys(), &self.lid)?;
         list_keys(&self.layout, &keys).map_err(failed).map(|()| (name, keys))
     }
 

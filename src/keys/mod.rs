@@ -4,11 +4,11 @@
 //! Rotating adds the next number. Earlier keys stay, for what was made with them.
 
 mod folder;
+mod lid;
 
 use std::fmt::{self, Write};
 use std::path::{Path, PathBuf};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::rand::{SecureRandom, SystemRandom};
 use ring::signature::Ed25519KeyPair;
 use ring::{aead, hkdf, hmac};
@@ -16,10 +16,14 @@ use serde::{Deserialize, Serialize};
 
 pub use folder::{DataFolder, Layout, lock, make_folder, match_keys};
 
-use crate::segment::{sha256, write_durably};
-use crate::source::Problem;
+pub use lid::{KeyFiles, Master, MasterKey, Wrapper};
 
-const FORMAT: &str = "aegis-key 1";
+use crate::segment::sha256;
+use crate::source::Problem;
+use lid::Lid;
+
+/// Starts a value that is sealed by itself.
+const SEALED: u8 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -92,8 +96,22 @@ impl Keys {
         Self::of(&|_, _| Ok([0; 32]), &|_, _| false)
     }
 
-    pub fn load(folder: &Path) -> Result<Self, Problem> {
-        Self::of(&|purpose, number| read(folder, purpose, number), &|purpose, number| {
+    pub fn load(folder: &Path, master: Master<'_>) -> Result<Self, Problem> {
+        Self::open(folder, &Lid::open(folder, master)?)
+    }
+
+    /// New keys for a fleet. They are nowhere but in what this gives.
+    pub fn invent(within: &Path, master: Master<'_>) -> Result<KeyFiles, Problem> {
+        let failed =
+            |error| Problem::error(format!("cannot make keys in {}: {error}", within.display()));
+        let folder =
+            make_folder(within).and_then(|()| tempfile::tempdir_in(within)).map_err(failed)?;
+        Self::create(folder.path(), &Lid::fit(folder.path(), master)?).map_err(failed)?;
+        KeyFiles::read(folder.path())
+    }
+
+    fn open(folder: &Path, lid: &Lid) -> Result<Self, Problem> {
+        Self::of(&|purpose, number| read(folder, lid, purpose, number), &|purpose, number| {
             purpose.file(folder, number).exists()
         })
     }
@@ -135,24 +153,21 @@ impl Keys {
     }
 
     /// Writes the keys that are missing. Only a folder without data may be given new keys.
-    fn create(folder: &Path) -> std::io::Result<()> {
+    fn create(folder: &Path, lid: &Lid) -> std::io::Result<()> {
         for purpose in Purpose::ALL {
             if !purpose.file(folder, 1).try_exists()? {
-                Self::add(folder, purpose)?;
+                Self::add(folder, lid, purpose)?;
             }
         }
         Ok(())
     }
 
     /// Writes the next key of a purpose, and gives its name.
-    fn add(folder: &Path, purpose: Purpose) -> std::io::Result<String> {
+    fn add(folder: &Path, lid: &Lid, purpose: Purpose) -> std::io::Result<String> {
         let number =
             (1..).find(|number| !purpose.file(folder, *number).exists()).unwrap_or_default();
-        let (name, secret) = (purpose.name(number), BASE64_STANDARD.encode(random::<32>()?));
-        write_durably(
-            &purpose.file(folder, number),
-            format!("{FORMAT} {name} {secret}\n").as_bytes(),
-        )?;
+        let name = purpose.name(number);
+        lid.write(&purpose.file(folder, number), &name, &random()?)?;
         Ok(name)
     }
 
@@ -219,9 +234,24 @@ impl Keys {
     pub fn cipher(&self, name: &str, salt: &[u8]) -> Option<Cipher> {
         let (_, secret) =
             (1..).zip(self.data.all()).find(|(number, _)| Purpose::Data.name(*number) == name)?;
-        let extracted = hkdf::Salt::new(hkdf::HKDF_SHA256, salt).extract(secret);
-        let key = extracted.expand(&[b"aegis journal"], &aead::AES_256_GCM).ok()?;
-        Some(Cipher(aead::LessSafeKey::new(key.into())))
+        Cipher::derived(secret, salt, "aegis journal")
+    }
+
+    /// Encrypts a value that is kept on another server under the name `context`. Each has a key of
+    /// its own, so no number of them wears the data key out.
+    pub fn seal(&self, context: &str, value: &[u8]) -> Option<Vec<u8>> {
+        let (salt, number) = (random::<16>().ok()?, u16::try_from(self.data.number()).ok()?);
+        let cipher = Cipher::derived(self.data.newest(), &salt, "aegis value")?;
+        let sealed = cipher.seal(context.as_bytes(), value.into()).ok()?;
+        Some([&[SEALED][..], &number.to_be_bytes(), &salt, &sealed].concat())
+    }
+
+    pub fn unseal(&self, context: &str, stored: &[u8]) -> Option<Vec<u8>> {
+        let (number, rest) = stored.strip_prefix(&[SEALED])?.split_first_chunk()?;
+        let (salt, sealed) = rest.split_first_chunk::<16>()?;
+        let secret =
+            self.data.all().nth(usize::from(u16::from_be_bytes(*number)).checked_sub(1)?)?;
+        Cipher::derived(secret, salt, "aegis value")?.open(context.as_bytes(), sealed.into())
     }
 }
 
@@ -265,6 +295,14 @@ impl fmt::Debug for Keys {
 pub struct Cipher(aead::LessSafeKey);
 
 impl Cipher {
+    fn derived(secret: &[u8], salt: &[u8], purpose: &str) -> Option<Self> {
+        let (extracted, purpose) =
+            (hkdf::Salt::new(hkdf::HKDF_SHA256, salt).extract(secret), [purpose.as_bytes()]);
+        Some(Self(aead::LessSafeKey::new(
+            extracted.expand(&purpose, &aead::AES_256_GCM).ok()?.into(),
+        )))
+    }
+
     /// Gives the ciphertext, its tag and its nonce.
     pub fn seal(&self, context: &[u8], mut bytes: Vec<u8>) -> std::io::Result<Vec<u8>> {
         let nonce = random()?;
@@ -295,14 +333,14 @@ pub fn new_token() -> std::io::Result<String> {
     Ok(format!("aegis_{}", hex::encode(random::<24>()?)))
 }
 
-fn read(folder: &Path, purpose: Purpose, number: usize) -> Result<[u8; 32], Problem> {
+fn read(folder: &Path, lid: &Lid, purpose: Purpose, number: usize) -> Result<[u8; 32], Problem> {
     let (path, name) = (purpose.file(folder, number), purpose.name(number));
     let problem = |cause: String| {
         Problem::error(format!("cannot read the key {}: {cause}", path.display()))
             .help("restore the keys folder from a backup; new keys could not open this node's data")
     };
     let text = crate::source::read_text(&path).map_err(|error| problem(error.to_string()))?;
-    let encoded = text.trim().strip_prefix(&format!("{FORMAT} {name} "));
-    (encoded.and_then(|encoded| BASE64_STANDARD.decode(encoded).ok()?.try_into().ok()))
+    lid.read(&text, &name)
+        .map(|(secret, _)| secret)
         .ok_or_else(|| problem("it is damaged, or a later version wrote it".into()))
 }

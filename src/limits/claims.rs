@@ -82,7 +82,7 @@ pub fn claims_of(
 
 /// The refusal of a call that asks for what `first` has.
 pub fn conflict(sort: ClaimSort, first: First, trace: &Trace, now: Time) -> Refusal {
-    let first_record = first.seq.map(|seq| trace.id(seq));
+    let first_record = first.seq.map(|seq| trace.id_of(seq));
     let details = Details { first_record, first_status: first.status, ..Details::default() };
     let ran = match (first.executed, first.status) {
         (None, _) => "is under way".to_owned(),

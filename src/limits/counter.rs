@@ -13,7 +13,7 @@ use crate::clock::Time;
 
 const BUCKETS: u32 = 64;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Counter {
     buckets: VecDeque<Bucket>,
     pub used: Use,
@@ -28,7 +28,7 @@ pub(super) struct Use {
     pub cost: u128,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Bucket {
     first: Time,
     last: Time,

@@ -28,13 +28,15 @@ pub enum Lane {
 }
 
 impl Lane {
+    pub(super) const ALL: [Self; 3] = [Self::Enforced, Self::Shadow, Self::Excess];
+
     pub fn of(mode: Mode) -> Self {
         if mode == Mode::Enforce { Self::Enforced } else { Self::Shadow }
     }
 }
 
 /// What a call takes.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Booking {
     pub time: Time,
     pub lane: Lane,
@@ -43,7 +45,7 @@ pub struct Booking {
     pub claims: Vec<Claim>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Booked {
     pub booking: Booking,
     /// `None` until its record is written.
@@ -53,7 +55,7 @@ pub(super) struct Booked {
 }
 
 /// How a call ended, under the names of its outcome record.
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Closing {
     pub time: Time,
     pub executed: Executed,
@@ -290,6 +292,17 @@ impl Ledger {
     }
 }
 
+/// For a ledger that holds a copy of some of a fleet's.
+impl Ledger {
+    pub fn counters_of(&mut self, id: &str, lane: Lane) -> Option<&mut HashMap<String, Counter>> {
+        Some(self.limits.get_mut(id)?.lanes.entry(lane).or_default())
+    }
+
+    pub fn claims_of(&mut self, lane: Lane) -> &mut HashMap<u128, First> {
+        self.claims.entry(lane).or_default()
+    }
+}
+
 impl First {
     fn is_live(&self, now: Time) -> bool {
         self.executed.is_none() || now < self.expires
@@ -374,7 +387,7 @@ impl Counters {
     }
 }
 
-fn claim_key(sort: ClaimSort, key: &str) -> u128 {
+pub(super) fn claim_key(sort: ClaimSort, key: &str) -> u128 {
     let digest = sha256(&[&[sort as u8], key.as_bytes()]);
     u128::from_be_bytes(digest.first_chunk().copied().unwrap_or_default())
 }

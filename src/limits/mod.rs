@@ -1,11 +1,14 @@
 //! Limits, budgets, and claims that only one call may have.
 //!
 //! All of it lives in one [`Ledger`] in memory. A call's record says what it took and its outcome
-//! what it gave back, so the ledger is rebuilt from the trace and needs no sync of its own.
+//! what it gave back, so the ledger is rebuilt from the trace and needs no sync of its own. In a fleet
+//! the store has the ledger, and the one in memory is only a view of it.
 
 mod claims;
 mod counter;
+mod fleet;
 mod ledger;
+mod page;
 mod price;
 mod rebuild;
 mod replies;
@@ -14,6 +17,9 @@ mod standing;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::sync::{Arc, Mutex};
+
+use tokio::sync::mpsc;
+use tokio_util::task::TaskTracker;
 
 pub use claims::{claims_of, conflict};
 pub use ledger::{Booking, Closing, First, Lane, Obstacle};
@@ -25,15 +31,22 @@ use crate::call::{Call, Name, Spent, Subject};
 use crate::clock::Time;
 use crate::config::{By, Config, Limit};
 use crate::keys::Keys;
-use crate::sync::lock;
+use crate::state::{Error, Store};
+use crate::sync::{Turns, lock};
 use crate::trace::{Charge, ClaimSort};
+use fleet::Step;
 use ledger::{Booked, Ledger};
+use page::{Page, Slot};
 
 #[derive(Debug)]
 pub struct Limits {
     config: Arc<Config>,
     keys: Arc<Keys>,
     ledger: Mutex<Ledger>,
+    store: Arc<dyn Store>,
+    /// In a fleet, a gateway's own calls take turns at a counter, and each has a task that closes it.
+    turns: Turns,
+    followers: TaskTracker,
 }
 
 /// What a call holds in the ledger. Dropped unsettled, as when its record could not be written,
@@ -42,11 +55,13 @@ pub struct Limits {
 pub struct Ticket {
     limits: Arc<Limits>,
     booked: Option<Booked>,
+    steps: Option<mpsc::UnboundedSender<Step>>,
 }
 
 impl Limits {
-    pub fn new(config: Arc<Config>, keys: Arc<Keys>) -> Self {
-        Self { ledger: Ledger::new(&config.limits).into(), config, keys }
+    pub fn new(config: Arc<Config>, keys: Arc<Keys>, store: Arc<dyn Store>) -> Self {
+        let (ledger, (turns, followers)) = (Ledger::new(&config.limits).into(), Default::default());
+        Self { ledger, config, keys, store, turns, followers }
     }
 
     pub fn restore(&self, rebuild: &Rebuild<'_>) -> Result<(), crate::source::Problem> {
@@ -72,34 +87,75 @@ impl Limits {
     }
 
     /// What the caller has used of these limits, whichever actions they are for.
-    pub fn spent(&self, ids: &[Name], subject: &Subject, now: Time) -> BTreeMap<Name, Spent> {
-        let spent = |limit: &Limit| {
-            let (counters, lane) = (self.counters(limit, subject), Lane::of(subject.mode));
-            let counters = counters.iter().map(String::as_str);
-            (limit.id.clone(), lock(&self.ledger).spent(&limit.id, lane, counters, now))
+    pub async fn spent(
+        &self,
+        ids: &[Name],
+        subject: &Subject,
+        now: Time,
+    ) -> Result<BTreeMap<Name, Spent>, Error> {
+        let (lane, own) = (Lane::of(subject.mode), self.counters_in(ids, subject));
+        let slots =
+            Vec::from_iter(own.iter().flat_map(|(limit, names)| {
+                names.iter().map(move |it| Slot::Counter(limit, lane, it))
+            }));
+        let Some(shared) = self.store.shared().filter(|_| !slots.is_empty()) else {
+            return Ok(sum(&own, lane, &mut lock(&self.ledger), now));
         };
-        self.config.limits.iter().filter(|limit| ids.contains(&limit.id)).map(spent).collect()
+        let mut page = Page::read(shared, slots, &self.config.limits).await?;
+        page.copy_to(&mut lock(&self.ledger));
+        Ok(sum(&own, lane, &mut page.ledger, page.now))
+    }
+
+    /// The same, in a fleet as of when this gateway last looked.
+    pub fn spent_as_known(
+        &self,
+        ids: &[Name],
+        subject: &Subject,
+        now: Time,
+    ) -> BTreeMap<Name, Spent> {
+        sum(&self.counters_in(ids, subject), Lane::of(subject.mode), &mut lock(&self.ledger), now)
+    }
+
+    fn counters_in(&self, ids: &[Name], subject: &Subject) -> Vec<(&Limit, Vec<String>)> {
+        let limits = self.config.limits.iter().filter(|limit| ids.contains(&limit.id));
+        limits.map(|limit| (limit, self.counters(limit, subject))).collect()
     }
 
     /// Takes all that the booking asks for, or nothing. `seen` is what its rules were shown.
-    pub fn reserve(
+    pub async fn reserve(
         self: &Arc<Self>,
         booking: Booking,
         seen: &BTreeMap<Name, Spent>,
     ) -> Result<Ticket, Obstacle> {
         if booking.limits.is_empty() && booking.claims.is_empty() {
-            return Ok(Ticket { limits: self.clone(), booked: None });
+            return Ok(Ticket { limits: self.clone(), booked: None, steps: None });
+        } else if let Some(shared) = self.store.shared() {
+            return Box::pin(self.reserve_shared(shared, booking, seen)).await;
         }
         let mut ledger = lock(&self.ledger);
         if booking.lane != Lane::Excess {
             ledger.check(&booking, seen, &self.config.limits)?;
         }
-        Ok(Ticket { limits: self.clone(), booked: Some(ledger.book(booking)) })
+        Ok(Ticket { limits: self.clone(), booked: Some(ledger.book(booking)), steps: None })
     }
 
     /// The call that has this claim.
-    pub fn holder(&self, sort: ClaimSort, key: &str, lane: Lane, now: Time) -> Option<First> {
-        lock(&self.ledger).holder(sort, key, lane, now)
+    pub async fn holder(
+        &self,
+        sort: ClaimSort,
+        key: &str,
+        lane: Lane,
+        now: Time,
+    ) -> Result<Option<First>, Error> {
+        match self.store.shared() {
+            Some(shared) => Box::pin(self.holder_shared(shared, (sort, key), lane)).await,
+            None => Ok(lock(&self.ledger).holder(sort, key, lane, now)),
+        }
+    }
+
+    /// The call that has used an approval. In a fleet that may lag, and only `reserve` is sure.
+    pub fn user_of(&self, approval: &str, now: Time) -> Option<First> {
+        lock(&self.ledger).holder(ClaimSort::Approval, approval, Lane::Enforced, now)
     }
 
     pub fn forget_expired(&self, now: Time) {
@@ -152,6 +208,18 @@ impl Limits {
     }
 }
 
+fn sum(
+    own: &[(&Limit, Vec<String>)],
+    lane: Lane,
+    ledger: &mut Ledger,
+    now: Time,
+) -> BTreeMap<Name, Spent> {
+    let each = own.iter().map(|(limit, names)| {
+        (limit.id.clone(), ledger.spent(&limit.id, lane, names.iter().map(String::as_str), now))
+    });
+    each.collect()
+}
+
 impl Ticket {
     pub fn booking(&self) -> Option<&Booking> {
         self.booked.as_ref().map(|booked| &booked.booking)
@@ -160,13 +228,18 @@ impl Ticket {
     /// Lets a repeat be told which record was the first.
     pub fn recorded(&mut self, seq: u64) {
         if let Some(booked) = self.booked.as_mut().filter(|it| !it.booking.claims.is_empty()) {
-            lock(&self.limits.ledger).recorded(booked, seq);
+            match &self.steps {
+                Some(steps) => drop(steps.send(Step::Recorded(seq))),
+                None => lock(&self.limits.ledger).recorded(booked, seq),
+            }
         }
     }
 
     pub fn settle(&mut self, closing: &Closing) {
-        if let Some(booked) = self.booked.take() {
-            lock(&self.limits.ledger).close(&booked, closing);
+        match (self.booked.take(), self.steps.take()) {
+            (Some(_), Some(steps)) => drop(steps.send(Step::Closed(*closing))),
+            (Some(booked), None) => lock(&self.limits.ledger).close(&booked, closing),
+            (None, _) => {}
         }
     }
 }

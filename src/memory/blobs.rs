@@ -20,6 +20,7 @@ use crate::call::{Code, Refusal};
 use crate::clock::Time;
 use crate::keys::{self, Cipher, Keys};
 use crate::segment::sync_parent;
+use crate::services::Objects;
 use crate::trace::Receipt;
 
 const FORMAT: &str = "aegis-blob 1";
@@ -33,6 +34,7 @@ const ABANDONED: Duration = Duration::from_secs(3600);
 #[derive(Clone, Debug)]
 pub(super) struct Blobs {
     folder: PathBuf,
+    objects: Option<Arc<Objects>>,
     keys: Arc<Keys>,
     arriving: Arc<Semaphore>,
 }
@@ -81,12 +83,12 @@ impl Content {
 }
 
 impl Blobs {
-    pub fn new(folder: PathBuf, keys: Arc<Keys>) -> Self {
-        Self { folder, keys, arriving: Semaphore::new(MAX_ARRIVING).into() }
+    pub fn new(folder: PathBuf, objects: Option<Arc<Objects>>, keys: Arc<Keys>) -> Self {
+        Self { folder, objects, keys, arriving: Semaphore::new(MAX_ARRIVING).into() }
     }
 
     fn path(&self, hash: &str) -> PathBuf {
-        self.folder.join(hash.replace(':', "-"))
+        self.folder.join(name(hash))
     }
 
     fn draft(&self, place: Option<OwnedSemaphorePermit>) -> io::Result<Box<Spool>> {
@@ -108,7 +110,7 @@ impl Blobs {
 
     pub async fn keep(&self, content: Content, hash: &str, _: &Receipt) -> Result<(), Refusal> {
         let (blobs, path) = (self.clone(), self.path(hash));
-        on_disk(move || {
+        let draft = on_disk(move || {
             let mut spool = match content {
                 Content::Spooled(spool) => spool,
                 Content::Whole(bytes) => blobs.draft(None)?.with(&bytes)?,
@@ -116,11 +118,30 @@ impl Blobs {
             if !spool.pending.is_empty() {
                 spool.seal()?;
             }
+            if blobs.objects.is_some() {
+                return spool.file.reopen().map(Some);
+            }
             spool.file.as_file().sync_all()?;
             spool.file.persist(&path)?;
-            sync_parent(&path)
+            sync_parent(&path).map(|()| None)
+        });
+        match self.objects.as_ref().zip(draft.await?) {
+            Some((objects, draft)) => objects.upload(&name(hash), draft).await.map_err(afar),
+            None => Ok(()),
+        }
+    }
+
+    async fn open(&self, hash: &str) -> Result<File, Refusal> {
+        let (folder, path) = (self.folder.clone(), self.path(hash));
+        let Some(objects) = &self.objects else { return on_disk(move || File::open(path)).await };
+        let mut copy = on_disk(move || {
+            keys::make_folder(&folder).and_then(|()| tempfile::tempfile_in(folder))
         })
-        .await
+        .await?;
+        let is_there = objects.download(&name(hash), &mut copy).await.map_err(afar)?;
+        is_there
+            .then_some(copy)
+            .ok_or_else(|| Refusal::new(Code::StoreUnavailable, "the object store lacks the blob"))
     }
 }
 
@@ -200,10 +221,10 @@ impl Memory {
     }
 
     pub async fn open_blob(&self, version: &Version, size: usize) -> Result<Blob, Refusal> {
-        let (path, keys, address) =
-            (self.blobs.path(&version.hash), self.keys.clone(), version.key.clone());
+        let (file, keys, address) =
+            (self.blobs.open(&version.hash).await?, self.keys.clone(), version.key.clone());
         on_disk(move || {
-            let (mut file, mut line) = (BufReader::new(File::open(path)?), String::new());
+            let (mut file, mut line) = (BufReader::new(file), String::new());
             file.by_ref().take(128).read_line(&mut line)?;
             let named = line.strip_prefix(FORMAT).and_then(|rest| rest.trim().split_once(' '));
             let cipher = named.and_then(|(name, salt)| keys.cipher(name, &hex::decode(salt).ok()?));
@@ -213,28 +234,48 @@ impl Memory {
         .await
     }
 
-    pub fn has_blob(&self, hash: &str) -> bool {
-        !matches!(self.blobs.path(hash).try_exists(), Ok(false))
+    pub async fn has_blob(&self, hash: &str) -> bool {
+        match &self.blobs.objects {
+            Some(objects) => objects.size(&name(hash)).await != Ok(None),
+            None => !matches!(self.blobs.path(hash).try_exists(), Ok(false)),
+        }
     }
 
     /// Deletes an item's file, if it has one.
     pub(super) async fn remove_blob(&self, hash: &str) -> Result<(), Refusal> {
         let path = self.blobs.path(hash);
-        on_disk(move || remove(&path)).await
+        match &self.blobs.objects {
+            Some(objects) => objects.delete(&name(hash)).await.map_err(afar),
+            None => on_disk(move || remove(&path)).await,
+        }
     }
 
     /// Deletes the files that no version has as its value, and abandoned drafts.
     pub async fn sweep_blobs(&self, now: Time) -> Result<(), Refusal> {
         let folder = self.blobs.folder.clone();
-        for name in on_disk(move || settled_files(&folder)).await? {
-            let (hash, path) = (name.replacen('-', ":", 1), self.blobs.folder.join(&name));
-            let _turn = self.turns.take([&*hash].into()).await;
+        let mut names = on_disk(move || sweep_drafts(&folder)).await?;
+        if let Some(objects) = &self.blobs.objects {
+            names = objects.list().await.map_err(afar)?;
+        }
+        for hash in
+            names.iter().filter_map(|name| Some(format!("h1:{}", name.strip_prefix("h1-")?)))
+        {
+            let _turn = self.turns.take([&*hash].into()).await?;
             if self.entries_at(&hash, now).await?.iter().all(|it| it.value.is_empty()) {
-                on_disk(move || remove(&path)).await?;
+                self.remove_blob(&hash).await?;
             }
         }
         Ok(())
     }
+}
+
+fn name(hash: &str) -> String {
+    hash.replace(':', "-")
+}
+
+/// The cause is logged, and may name a bucket.
+fn afar(_: String) -> Refusal {
+    Refusal::new(Code::StoreUnavailable, "the object store that has the blobs cannot be used")
 }
 
 fn remove(path: &Path) -> io::Result<()> {
@@ -244,19 +285,22 @@ fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
-/// All but the drafts that may still be growing.
-fn settled_files(folder: &Path) -> io::Result<Vec<String>> {
+/// Deletes the abandoned drafts, and gives the names of the other files.
+fn sweep_drafts(folder: &Path) -> io::Result<Vec<String>> {
     let is_old = |entry: &std::fs::DirEntry| {
         let changed = entry.metadata().and_then(|about| about.modified());
         changed.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED))
     };
     let entries =
         folder.exists().then(|| folder.read_dir()).transpose()?.into_iter().flatten().flatten();
-    let settled = |entry: std::fs::DirEntry| {
-        let name = entry.file_name().into_string().ok()?;
-        (name.starts_with("h1-") || (name.starts_with("draft-") && is_old(&entry))).then_some(name)
-    };
-    Ok(entries.filter_map(settled).collect())
+    let mut names = Vec::new();
+    for entry in entries {
+        match entry.file_name().to_string_lossy().into_owned() {
+            name if name.starts_with("draft-") && is_old(&entry) => remove(&entry.path())?,
+            name => names.push(name),
+        }
+    }
+    Ok(names)
 }
 
 async fn on_disk<T: Send + 'static>(

@@ -83,7 +83,7 @@ impl Memory {
     ) -> Result<usize, Error> {
         let Some(session) = parts.first().map(|part| part.session.clone()) else { return Ok(0) };
         let (id, now) = (self.checkpoint_id(&session), Time::now());
-        let _turn = self.turns.take([&*id].into()).await;
+        let _turn = self.turns.take([&*id].into()).await?;
         let (earlier, mut changes) = (self.saved(&id).await?, Vec::new());
         for gone in earlier
             .iter()
@@ -175,7 +175,7 @@ impl Memory {
         let (mut pages, mut count) = (self.store.pages("saved/", Time::default()), 0);
         while let Some(page) = pages.next().await? {
             for (key, _) in page {
-                let _turn = self.turns.take(key.split('/').nth(1).into_iter().collect()).await;
+                let _turn = self.turns.take(key.split('/').nth(1).into_iter().collect()).await?;
                 let Some(entry) =
                     self.store.get_many(vec![key.clone()], Time::default()).await?.pop().flatten()
                 else {

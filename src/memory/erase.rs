@@ -20,7 +20,7 @@ impl Memory {
     ) -> Result<(), Refusal> {
         let hashes: std::collections::BTreeSet<_> =
             erasures.iter().map(|(it, _)| &*it.hash).collect();
-        let _turns = self.turns.take(hashes.clone()).await;
+        let _turns = self.turns.take(hashes.clone()).await?;
         let (mut heads, mut changes, mut stubs) =
             (self.heads(hashes, Time::now()).await?, Vec::new(), Vec::new());
         for (version, nameless) in &erasures {
@@ -81,18 +81,31 @@ impl Memory {
     }
 
     /// Drops the scratch items that are `unwanted`, from memory and from checkpoints. Gives how many
-    /// there are of both. Without a receipt it only counts.
+    /// there are of both, and what it cannot reach. Without a receipt it only counts.
     pub async fn drop_scratch(
         &self,
         unwanted: &(dyn Fn(&Version) -> bool + Sync),
         receipt: Option<&Receipt>,
-    ) -> Result<usize, Error> {
+    ) -> Result<(usize, Option<&'static str>), Error> {
         let live = self
             .scratch
             .values()
             .map(|it| crate::sync::lock(it).drop_where(unwanted, receipt.is_some()))
             .sum::<usize>();
-        Ok(live + self.drop_saved(unwanted, receipt).await?)
+        let roaming = self.drop_roaming(unwanted, receipt.is_some()).await;
+        let beyond = match (&self.cache, &roaming) {
+            _ if self.scratch.is_empty() || self.store.shared().is_none() => None,
+            (Some(_), Ok(_)) => Some(
+                "a gateway's own copy of a scratch item, until its session's next call or its expiry",
+            ),
+            (Some(_), Err(_)) => Some(
+                "scratch items, since Redis cannot be reached; they stay until they expire, or this is run again",
+            ),
+            (None, _) => Some(
+                "scratch items, which without Redis only their gateway has; they stay until they expire",
+            ),
+        };
+        Ok((live + roaming.unwrap_or(0) + self.drop_saved(unwanted, receipt).await?, beyond))
     }
 }
 

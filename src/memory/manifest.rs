@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use tokio::sync::RwLock;
 
+use super::cache::Cache;
 use super::{Memory, Version};
 use crate::call::Name;
 use crate::clock::Time;
@@ -30,7 +31,12 @@ impl Memory {
         receipt: &Receipt,
     ) -> Result<(), Error> {
         let _shared = self.watch.commits.read().await;
+        self.put_vector_rows(versions).await?;
+        let cached = self.cache.as_ref().map(|cache| (cache, Cache::versions_in(&changes)));
         let stored = self.store.apply(changes, receipt).await;
+        if let Some((cache, written)) = cached {
+            cache.write(written, stored.is_ok()).await;
+        }
         if let Some((namespace, written)) = &mut *lock(&self.watch.written) {
             written.extend(
                 versions.iter().filter(|it| it.namespace == *namespace).map(|it| it.hash.clone()),

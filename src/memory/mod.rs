@@ -11,6 +11,7 @@
 
 mod address;
 mod blobs;
+mod cache;
 mod checkpoint;
 mod erase;
 mod head;
@@ -18,9 +19,11 @@ mod manifest;
 mod read;
 mod review;
 mod rework;
+mod roaming;
 mod scratch;
 mod transition;
 mod trim;
+mod vector_rows;
 mod vectors;
 mod version;
 mod write;
@@ -43,8 +46,9 @@ use crate::call::{Code, Name, Refusal};
 use crate::clock::Time;
 use crate::config::{Config, Namespace, Tier};
 use crate::keys::Keys;
-use crate::state::{Ledger, Store};
-use crate::sync::{Turns, lock};
+use crate::services::{Objects, Redis};
+use crate::state::{Ledger, Sort, Store, Turns};
+use crate::sync::lock;
 use crate::telemetry::Metrics;
 use blobs::Blobs;
 use scratch::Scratch;
@@ -60,9 +64,18 @@ pub struct Memory {
     scratch: HashMap<Name, Mutex<Scratch>>,
     vectors: HashMap<Name, Arc<Vectors>>,
     blobs: Blobs,
+    cache: Option<cache::Cache>,
     ledger: Arc<Ledger>,
     watch: manifest::Watch,
     metrics: Arc<Metrics>,
+}
+
+/// Where memory is kept, beside the store.
+pub struct Places {
+    pub blobs: PathBuf,
+    /// With these, that folder holds only drafts.
+    pub objects: Option<Arc<Objects>>,
+    pub redis: Option<Arc<Redis>>,
 }
 
 impl Memory {
@@ -70,7 +83,7 @@ impl Memory {
         config: Arc<Config>,
         keys: Arc<Keys>,
         store: Arc<dyn Store>,
-        blobs: PathBuf,
+        Places { blobs, objects, redis }: Places,
         ledger: Arc<Ledger>,
         metrics: Arc<Metrics>,
     ) -> Self {
@@ -78,7 +91,10 @@ impl Memory {
         for (name, namespace) in &config.memory {
             match namespace.tier {
                 Tier::Scratch { sliding, max_bytes, .. } => {
-                    scratch.insert(name.clone(), Scratch::new(sliding, max_bytes).into());
+                    scratch.insert(
+                        name.clone(),
+                        Scratch::new(sliding, max_bytes, redis.is_some()).into(),
+                    );
                 }
                 Tier::Vector { dimensions, .. } => {
                     vectors.insert(name.clone(), Vectors::new(dimensions).into());
@@ -86,12 +102,13 @@ impl Memory {
                 _ => {}
             }
         }
-        let blobs = Blobs::new(blobs, keys.clone());
+        let blobs = Blobs::new(blobs, objects, keys.clone());
         Self {
+            cache: redis.map(|redis| cache::Cache::new(redis, keys.clone())),
+            turns: Turns::new(store.clone(), Sort::Memory),
             config,
             keys,
             store,
-            turns: Turns::default(),
             scratch,
             vectors,
             blobs,
@@ -105,6 +122,10 @@ impl Memory {
         (self.config.memory.get_key_value(name)).ok_or_else(|| {
             Refusal::new(Code::UnknownRoute, "the config has no such memory namespace")
         })
+    }
+
+    pub fn is_scratch(&self, namespace: &str) -> bool {
+        self.scratch.contains_key(namespace)
     }
 
     /// Frees the memory of what has expired.

@@ -45,6 +45,7 @@ pub struct Fetch<'a> {
     memory: &'a Memory,
     sight: Sight,
     queue: VecDeque<Next<'a>>,
+    is_cached: bool,
 }
 
 #[derive(Debug)]
@@ -77,7 +78,7 @@ impl Memory {
         let durable = wanted.iter().filter(|it| !self.scratch.contains_key(&it.namespace));
         let hashes = durable.map(|it| &*it.hash).collect();
         let heads = self.heads(hashes, sight.now).await?;
-        self.fetch_by(&wanted, &heads, sight)
+        Ok(Fetch { is_cached: true, ..self.fetch_by(&wanted, &heads, sight)? })
     }
 
     pub(super) fn fetch_by(
@@ -114,6 +115,7 @@ impl Memory {
         Ok(Fetch {
             memory: self,
             sight,
+            is_cached: false,
             queue: wanted.iter().map(next).collect::<Result<_, Refusal>>()?,
         })
     }
@@ -185,10 +187,12 @@ impl Fetch<'_> {
         });
         let keys: Vec<_> = stored.take(AT_ONCE.0).collect();
         if !keys.is_empty() {
-            let entries = self.memory.store.get_within(keys, AT_ONCE.1, self.sight.now).await?;
-            for (next, entry) in self.queue.iter_mut().zip(entries) {
+            let versions = self
+                .memory
+                .read_versions(keys, (AT_ONCE.1, self.is_cached), self.sight.now)
+                .await?;
+            for (next, version) in self.queue.iter_mut().zip(versions) {
                 let Next::Stored(_, namespace, is_pending) = *next else { continue };
-                let version = entry.map(|entry| Version::decode(&entry.value)).transpose()?;
                 let found = version
                     .map_or(Err(Absence::Expired), |version| see(version, namespace, self.sight));
                 *next = Next::Ready(

@@ -83,7 +83,7 @@ impl Memory {
         receipt: &Receipt,
     ) -> Result<bool, Refusal> {
         let ((name, namespace), now) = (self.namespace(&reference.namespace)?, Time::now());
-        let _turn = self.turns.take([&*reference.hash].into()).await;
+        let _turn = self.turns.take([&*reference.hash].into()).await?;
         let found = self.inspect(reference, 1).await?.pop();
         let mut version =
             found.ok_or_else(|| Refusal::new(Code::NotFound, "there is no such version"))?;

@@ -10,8 +10,8 @@ use super::{Address, End, Memory, Version, Waiting};
 use crate::call::{Provenance, Refusal};
 use crate::clock::Time;
 use crate::config::{Namespace, Tier};
+use crate::state::Turn;
 use crate::state::{Change, Error};
-use crate::sync::Turn;
 use crate::trace::Receipt;
 
 /// Some items that no other writer has until this is dropped, and what is to become of them.
@@ -21,7 +21,7 @@ pub struct Rework<'a> {
     heads: Heads,
     /// By item. A version that is there already is replaced.
     written: BTreeMap<String, Vec<Version>>,
-    _turns: Vec<Turn>,
+    _turns: Turn,
 }
 
 /// An item's version numbers. They are 0 where there is no such version.
@@ -34,7 +34,7 @@ pub struct Numbers {
 
 impl Memory {
     pub async fn rework(&self, hashes: BTreeSet<&str>) -> Result<Rework<'_>, Error> {
-        let turns = self.turns.take(hashes.clone()).await;
+        let turns = self.turns.take(hashes.clone()).await?;
         Ok(Rework {
             memory: self,
             heads: self.heads(hashes, Time::now()).await?,

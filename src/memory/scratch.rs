@@ -12,6 +12,8 @@ use crate::clock::Time;
 
 /// What an item takes beside its key and its value.
 const OVERHEAD: usize = 1024;
+/// Of the sessions whose changes wait for a Redis that is down.
+const MAX_TOUCHED: usize = 100_000;
 
 #[derive(Debug)]
 pub(super) struct Scratch {
@@ -24,6 +26,8 @@ pub(super) struct Scratch {
     by_use: BTreeMap<u64, String>,
     /// By their keyed hashes.
     sessions: HashMap<String, Session>,
+    /// By session, the items that Redis has yet to be told of. `None` without Redis.
+    touched: Option<HashMap<String, BTreeSet<String>>>,
 }
 
 #[derive(Debug)]
@@ -40,16 +44,30 @@ struct Session {
     user: Option<String>,
     /// Its agent, if it has changed since its last checkpoint.
     changed_by: Option<Name>,
+    /// That of Redis's copy, when this was last the same.
+    edition: Option<u64>,
 }
+
+/// An item with its `ttl`, and the keyed hash of its session's end user.
+pub type Roaming = (Version, Option<Duration>, Option<String>);
 
 /// A session's items, each with its `ttl`.
 pub type Contents = Vec<(Version, Option<Duration>)>;
 
 impl Scratch {
-    pub fn new(sliding: bool, max_bytes: usize) -> Self {
+    pub fn new(sliding: bool, max_bytes: usize, roams: bool) -> Self {
         let (items, by_use, sessions) = Default::default();
         let clock = Time::now().micros().unsigned_abs();
-        Self { sliding, max_bytes, bytes: 0, clock, items, by_use, sessions }
+        Self {
+            sliding,
+            max_bytes,
+            bytes: 0,
+            clock,
+            items,
+            by_use,
+            sessions,
+            touched: roams.then(HashMap::new),
+        }
     }
 
     pub fn next_number(&mut self) -> u64 {
@@ -64,6 +82,7 @@ impl Scratch {
         self.by_use.insert(used, hash);
         if let Some(ttl) = kept.ttl.filter(|_| self.sliding) {
             kept.version.expires_at = Some(now.after(ttl));
+            touch(&mut self.touched, &kept.version);
         }
         Some(kept.version.clone())
     }
@@ -72,6 +91,7 @@ impl Scratch {
     pub fn put(&mut self, version: Version, user: Option<&str>) -> u64 {
         let ttl = version.expires_at.map(|time| time.since(version.provenance.written_at));
         let kept = self.items.len() + usize::from(!self.items.contains_key(&version.hash));
+        touch(&mut self.touched, &version);
         self.insert(version, ttl, user);
         kept.saturating_sub(self.items.len()) as u64
     }
@@ -89,15 +109,18 @@ impl Scratch {
         }
         if version.expires_at.is_none_or(|time| now < time) {
             version.number = self.next_number();
+            touch(&mut self.touched, &version);
             self.insert(version, ttl, user);
         }
     }
 
     fn insert(&mut self, mut version: Version, ttl: Option<Duration>, user: Option<&str>) {
+        let edition = self.edition(version.session());
         self.remove(&version.hash);
+        let own = version.session().to_owned();
         let (hash, used) = (version.hash.clone(), self.next_number());
-        let session = self.sessions.entry(version.session().to_owned()).or_default();
-        session.user = user.map(str::to_owned);
+        let session = self.sessions.entry(own.clone()).or_default();
+        (session.user, session.edition) = (user.map(str::to_owned), edition);
         session.changed_by = Some(version.provenance.writer.clone());
         // A slice would keep all of the request that it came in.
         version.value = Bytes::copy_from_slice(&version.value);
@@ -107,6 +130,14 @@ impl Scratch {
         self.items.insert(hash, Kept { version, ttl, used });
         while self.bytes > self.max_bytes && self.items.len() > 1 {
             let Some((_, oldest)) = self.by_use.pop_first() else { break };
+            match self.items.get(&oldest).map(|it| &it.version) {
+                Some(version) if version.session() == own => touch(&mut self.touched, version),
+                // Redis still has it, for when that session comes here again.
+                other => other
+                    .and_then(|it| self.sessions.get_mut(it.session()))
+                    .into_iter()
+                    .for_each(|it| it.edition = None),
+            }
             self.remove(&oldest);
         }
     }
@@ -168,6 +199,9 @@ impl Scratch {
         let had =
             |hash: &&String| self.items.get(*hash).is_some_and(|it| it.version.ended.is_none());
         let count = hashes.iter().filter(had).count();
+        if let Some(touched) = &mut self.touched {
+            touched.entry(session.into()).or_default().extend(hashes.iter().cloned());
+        }
         hashes.iter().for_each(|hash| self.remove(hash));
         count
     }
@@ -185,6 +219,66 @@ impl Scratch {
         for hash in expired.map(|(hash, _)| hash.clone()).collect::<Vec<_>>() {
             self.remove(&hash);
         }
+    }
+}
+
+/// This as the working copy of what Redis has.
+impl Scratch {
+    pub fn edition(&self, session: &str) -> Option<u64> {
+        self.sessions.get(session)?.edition
+    }
+
+    pub fn set_edition(&mut self, session: &str, edition: Option<u64>) {
+        self.sessions.get_mut(session).into_iter().for_each(|it| it.edition = edition);
+    }
+
+    pub fn is_touched(&self, session: &str) -> bool {
+        self.touched.as_ref().is_some_and(|all| all.contains_key(session))
+    }
+
+    /// What has changed here, each item with what it now holds; and until when the session has any.
+    pub fn take_touched(&mut self, session: &str) -> (Vec<(String, Option<Roaming>)>, i64) {
+        let hashes = self.touched.as_mut().and_then(|all| all.remove(session)).unwrap_or_default();
+        let own = self.sessions.get(session);
+        let each = hashes.into_iter().map(|hash| {
+            let item = self
+                .items
+                .get(&hash)
+                .map(|it| (it.version.clone(), it.ttl, own.and_then(|it| it.user.clone())));
+            (hash, item)
+        });
+        let items =
+            own.into_iter().flat_map(|it| &it.items).filter_map(|hash| self.items.get(hash));
+        (
+            each.collect(),
+            items.map(|it| it.version.expires_at.map_or(i64::MAX, Time::micros)).max().unwrap_or(0),
+        )
+    }
+
+    /// For what Redis could not be told after all.
+    pub fn touch_again(&mut self, session: &str, hashes: impl Iterator<Item = String>) {
+        if let Some(touched) = self.touched.as_mut().filter(|it| it.len() < MAX_TOUCHED) {
+            touched.entry(session.into()).or_default().extend(hashes);
+        }
+    }
+
+    /// Takes Redis's items in place of a session's own, but for those that have changed here.
+    pub fn replace(&mut self, session: &str, items: Vec<Roaming>, edition: Option<u64>) {
+        let touched =
+            self.touched.as_ref().and_then(|all| all.get(session)).cloned().unwrap_or_default();
+        let own = self.sessions.get(session).map(|it| it.items.clone()).unwrap_or_default();
+        own.difference(&touched).for_each(|hash| self.remove(hash));
+        for (version, ttl, user) in items.into_iter().filter(|it| !touched.contains(&it.0.hash)) {
+            self.clock = self.clock.max(version.number);
+            self.insert(version, ttl, user.as_deref());
+        }
+        self.set_edition(session, edition);
+    }
+}
+
+fn touch(touched: &mut Option<HashMap<String, BTreeSet<String>>>, version: &Version) {
+    if let Some(all) = touched {
+        all.entry(version.session().into()).or_default().insert(version.hash.clone());
     }
 }
 

@@ -24,18 +24,18 @@ use crate::clock::Time;
 use crate::state::Error;
 
 /// A value with more fields and elements is a candidate for every filter.
-const MAX_TERMS: usize = 32;
+pub(super) const MAX_TERMS: usize = 32;
 /// Of the values in a filter. Each is looked for in every item.
 const MAX_FILTER: usize = 100;
 
 /// It has the length 1, so a dot product is a cosine.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Vector(Arc<[f32]>);
+pub struct Vector(pub(super) Arc<[f32]>);
 
 /// For each of some top-level fields, the values of which it must have one.
 #[derive(Clone, Debug, Default)]
-pub struct Filter(Vec<Vec<String>>);
+pub struct Filter(pub(super) Vec<Vec<String>>);
 
 #[derive(Debug)]
 pub struct Vectors {
@@ -123,7 +123,7 @@ impl Filter {
 }
 
 /// A field that cannot be read, such as a number out of range, matches nothing.
-fn terms(json: &[u8]) -> Vec<String> {
+pub(super) fn terms(json: &[u8]) -> Vec<String> {
     let fields: BTreeMap<String, &RawValue> = serde_json::from_slice(json).unwrap_or_default();
     let each = fields.iter().map(|(name, raw)| {
         let value = serde_json::from_str(raw.get()).ok()?;
@@ -265,7 +265,11 @@ impl Table {
 impl Memory {
     /// Keeps the copies in step with a version that has been stored.
     pub(super) fn index(&self, version: &Version, head: Option<&Head>) {
-        self.vectors.get(&version.namespace).inspect(|vectors| vectors.note(version, head));
+        match (self.vectors.get(&version.namespace), self.store.shared()) {
+            (Some(vectors), None) => vectors.note(version, head),
+            (Some(_), Some(_)) => self.drop_vector_rows(version, head),
+            (None, _) => {}
+        }
     }
 
     /// Up to `count` items that may be the nearest, the best first. One can come twice.
@@ -276,15 +280,20 @@ impl Memory {
         count: usize,
         now: Time,
     ) -> Result<Vec<Wanted>, Error> {
+        let wanted = |hash| Wanted { namespace: namespace.clone(), hash, number: None };
+        if let Some(shared) = self.store.shared() {
+            let hashes = self.nearest_rows(
+                shared,
+                (namespace, owner.as_deref()),
+                (&query, &filter),
+                (count, now),
+            );
+            return Ok(hashes.await?.into_iter().map(wanted).collect());
+        }
         let vectors = self.load_vectors(namespace).await?.clone();
         let scan = move || vectors.nearest(&query, owner.as_deref(), &filter, count, now);
         let ids = tokio::task::spawn_blocking(scan).await.or(Err(Error::Unavailable))?;
-        let wanted = |(hash, _)| Wanted {
-            namespace: namespace.clone(),
-            hash: format!("h1:{}", hex::encode(hash)),
-            number: None,
-        };
-        Ok(ids.into_iter().map(wanted).collect())
+        Ok(ids.into_iter().map(|(hash, _)| wanted(format!("h1:{}", hex::encode(hash)))).collect())
     }
 
     /// Reads a namespace's vectors from the store, once. Writes meanwhile are noted as they come.

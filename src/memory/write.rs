@@ -15,8 +15,8 @@ use super::{
 use crate::call::{Author, Code, Mode, Provenance, Refusal};
 use crate::clock::Time;
 use crate::config::{Namespace, Tier};
-use crate::state::{Change, Error, Withdrawn};
-use crate::sync::{Turn, lock};
+use crate::state::{Change, Error, Turn, Withdrawn};
+use crate::sync::lock;
 use crate::trace::Receipt;
 
 #[derive(Debug)]
@@ -57,7 +57,7 @@ pub struct Batch {
     pub steps: Vec<Step>,
     before: Heads,
     after: HashMap<String, Head>,
-    _turns: Vec<Turn>,
+    _turns: Turn,
 }
 
 #[derive(Debug)]
@@ -86,7 +86,8 @@ impl Memory {
         };
         let (machines, all) = (durable(&|it| it.states().is_some()), durable(&|_| true));
         let on_arrival = self.heads(machines, sight.now).await?;
-        let turns = self.turns.take(operations.iter().map(|it| &*it.address.hash).collect()).await;
+        let turns =
+            self.turns.take(operations.iter().map(|it| &*it.address.hash).collect()).await?;
         let before = self.heads(all, sight.now).await?;
         let wanted = operations.iter().map(|it| {
             let guarded = before.get(&it.address.hash).and_then(|(head, _)| head.guarded);

@@ -12,6 +12,7 @@ mod never;
 mod reads;
 mod rule;
 mod schema;
+mod signed;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
@@ -21,6 +22,7 @@ pub use decide::{Opening, Question, could_allow, decide, decide_request};
 pub use explain::{Outcome, Ruling, explain};
 pub use files::{Stamp, Written, test_files};
 pub use schema::schema_text;
+pub use signed::{BundleKey, Signed};
 
 use smol_str::SmolStr;
 
@@ -76,7 +78,10 @@ struct Slice {
 impl PolicySet {
     /// Reads and compiles the config's policy folder, with its lock file.
     pub fn load(config: &Config) -> Result<Self, Vec<Problem>> {
-        let written = Written::read(config).map_err(|problem| vec![problem])?;
+        Self::of(config, Written::read(config).map_err(|problem| vec![problem])?)
+    }
+
+    pub fn of(config: &Config, written: Written) -> Result<Self, Vec<Problem>> {
         let set = Self { written: Some(written.clone()), ..written.compile(config)? };
         let named = config
             .limits

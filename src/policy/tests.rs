@@ -70,7 +70,7 @@ fn the_first_row_of_the_table_that_applies_decides() {
     );
     assert_eq!(decide(&[PERMIT, &sanitize]).decision, Sanitize);
     assert_eq!(decide(&[PERMIT, &forbid("@sanitize(\"card\")", "true")]).decision, Allow);
-    assert_eq!(decide(&[PERMIT]).policy_ids, ["p.cedar#1".into()]);
+    assert_eq!(decide(&[PERMIT]).policy_ids, [crate::call::Name::from("p.cedar#1")]);
 }
 
 #[test]

@@ -139,6 +139,9 @@ impl Front {
             };
         let identified = async {
             welcome?;
+            if self.gateway.peers.exist() && self.identity.issued.lacks(&head.headers) {
+                self.gateway.catch_up().await?;
+            }
             self.identity.identify(&mut head, client, session, callee).await
         };
         let caller = match identified.await {

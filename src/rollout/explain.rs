@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{Bench, Tally, Typed};
+use super::{Bench, Tallies, Typed};
 use crate::call::{Decision, Name, Observed};
 use crate::incident::records::{Joined, by_policy};
 use crate::incident::{Again, Error, Recorded, Scene};
@@ -88,14 +88,14 @@ impl Explanation {
     pub async fn of_record(
         id: String,
         scene: &Scene,
-        tally: &std::sync::Arc<Tally>,
+        tally: &std::sync::Arc<Tallies>,
     ) -> Result<Self, Error> {
         let tally = tally.clone();
         let (line, mut recorded) = scene
-            .with_trace(move |stored, gateway| {
-                let mut seq = stored.seq_of(&id).map_err(Error::Bad)?;
+            .with_logs(move |logs, _| {
+                let mut seq = logs.number_of(&id).map_err(Error::Bad)?;
                 for _ in 0..2 {
-                    let line = tally.record(seq, gateway.trace.size())?;
+                    let line = tally.record(seq)?;
                     let joined = Joined { seq, kind: b"", lines: &[&line] };
                     let seen = joined.parse()?;
                     if seen.kind == "decision" {
@@ -103,7 +103,8 @@ impl Explanation {
                         return Ok((line, Recorded { seen, grounds, captured: None }));
                     }
                     let like = serde_json::from_slice::<serde_json::Value>(&line).ok();
-                    let like = like.and_then(|it| crate::trace::seq_in(it.get("like")?.as_str()?));
+                    let like =
+                        like.and_then(|it| crate::trace::number_in(it.get("like")?.as_str()?));
                     seq = seen.call.or(like).unwrap_or(seq);
                 }
                 Err(Error::Absent(format!(

@@ -5,6 +5,7 @@ mod draft;
 mod explain;
 mod fuzz;
 mod report;
+mod tallies;
 mod tally;
 mod typed;
 
@@ -13,5 +14,6 @@ pub use draft::{Draft, draft};
 pub use explain::Explanation;
 pub use fuzz::{Fuzzed, Fuzzing, Sort};
 pub use report::{Report, Row};
-pub use tally::{Filter, Tally};
+pub use tallies::Tallies;
+pub use tally::Filter;
 pub use typed::{Bench, Offline, Typed};

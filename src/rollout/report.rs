@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::Tally;
+use super::Tallies;
 use super::tally::{Count, HOUR, Key};
 use crate::call::{Action, Decision, Mode, Name, Resource};
 use crate::clock::Time;
@@ -97,7 +97,7 @@ struct Sum {
 
 impl Report {
     pub fn of(
-        tally: &Tally,
+        tally: &Tallies,
         gateway: &Gateway,
         (since, until): (Time, Time),
     ) -> Result<Self, Error> {
@@ -114,19 +114,15 @@ impl Report {
             |hour: i64| (hour.div_euclid(hours) - first.div_euclid(hours)) as usize,
             std::collections::HashMap::<Key, Sum>::new(),
         );
-        let caveats = tally.counts(
-            (since, until),
-            gateway.trace.size(),
-            &mut |key, hour, Count { count, seqs }| {
-                if !sums.contains_key(key) {
-                    sums.insert(key.clone(), Sum::default());
-                }
-                let Some(sum) = sums.get_mut(key) else { return };
-                *sum.steps.entry(step_of(hour)).or_default() += count;
-                sum.count += count;
-                keep_newest(&mut sum.examples, seqs);
-            },
-        )?;
+        let caveats = tally.counts((since, until), &mut |key, hour, Count { count, seqs }| {
+            if !sums.contains_key(key) {
+                sums.insert(key.clone(), Sum::default());
+            }
+            let Some(sum) = sums.get_mut(key) else { return };
+            *sum.steps.entry(step_of(hour)).or_default() += count;
+            sum.count += count;
+            keep_newest(&mut sum.examples, seqs);
+        })?;
         let time = |step| Time::from_micros((first.div_euclid(hours) + step as i64) * hours * HOUR);
         let policies = gateway.policies.load_full();
         let mut report = Self {

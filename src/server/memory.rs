@@ -12,11 +12,9 @@ pub(super) fn start(node: &Arc<Node>) {
         let (node, name) = (node.clone(), name.clone());
         match namespace.tier {
             // If this fails, the first search tries again and reports it.
-            Tier::Vector { .. } => {
-                drop(tokio::spawn(
-                    async move { node.gateway.memory.load_vectors(&name).await.is_ok() },
-                ))
-            }
+            Tier::Vector { .. } if node.store.shared().is_none() => drop(tokio::spawn(
+                async move { node.gateway.memory.load_vectors(&name).await.is_ok() },
+            )),
             Tier::Scratch { checkpoint_every: Some(period), .. } => {
                 drop(tokio::spawn(async move {
                     while node

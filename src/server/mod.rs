@@ -3,10 +3,13 @@
 mod activity;
 mod admin;
 mod backup;
+mod bundle;
 mod detach;
+mod fleet;
 mod housekeeping;
 mod listener;
 mod memory;
+mod moving;
 mod node;
 mod notify;
 mod reload;
@@ -23,10 +26,12 @@ use tokio_util::task::TaskTracker;
 
 pub use admin::Unattended;
 pub use backup::{Restoring, check as check_backup};
+pub use bundle::fetch as fetch_bundle;
+pub use moving::move_in;
 
 use crate::config::Config;
 use crate::identity::{Client, Identity};
-use crate::keys::{DataFolder, Layout};
+use crate::keys::Layout;
 use crate::policy::{PolicySet, Stamp};
 use crate::protocol::Front;
 use crate::source::Problem;
@@ -42,12 +47,14 @@ pub struct Server {
     pub runtime: Runtime,
     serving: Arc<Serving>,
     exporting: Option<Exporting>,
+    membership: Arc<fleet::Membership>,
 }
 
 /// What the listeners and the background work share.
 struct Serving {
     node: Arc<Node>,
-    front: Arc<Front>,
+    /// A hub has none.
+    front: Option<Arc<Front>>,
     certificates: Vec<Arc<Certificates>>,
     /// Calls outlive a client that hangs up, so connections alone do not bound them.
     calls: Arc<Semaphore>,
@@ -69,7 +76,11 @@ impl Server {
     /// Returns once both listeners accept connections.
     pub fn start(config: Config, runtime: Runtime) -> Result<Self, Vec<Problem>> {
         let stamp = Stamp::take(&config.policies);
-        let policies = PolicySet::load(&config)?;
+        let policies = match config.bundle {
+            // Nothing is served before the bundle has taken its place.
+            Some(_) => PolicySet::compile(&config, &[])?,
+            None => PolicySet::load(&config)?,
+        };
         Self::start_with(Arc::new(config), policies, stamp, runtime)
             .map_err(|problem| vec![problem])
     }
@@ -85,20 +96,30 @@ impl Server {
             Identity::new(config.clone(), Layout(config.data_dir.clone()).admin_token())?;
         identity.reread().into_iter().next().map_or(Ok(()), Err)?;
         let channels = notify::channels(&config)?;
-        let data = DataFolder::open(&config.data_dir)?;
-        let agents = Listener::bind(config.listen, config.tls.as_ref(), config.http)?;
+        let ground = runtime.block_on(crate::fleet::open(&config))?;
+        let agents = (!config.is_hub)
+            .then(|| Listener::bind(config.listen, config.tls.as_ref(), config.http))
+            .transpose()?;
         let admin = Listener::bind(config.admin_listen, config.admin_tls.as_ref(), config.http)?;
-        let (listen, admin_listen) = (agents.address, admin.address);
+        let (listen, admin_listen) = (agents.as_ref().unwrap_or(&admin).address, admin.address);
         let telemetry = Telemetry::start(&config.telemetry)?;
         let exports = Exports::new(&config.telemetry)?;
-        let mut node = runtime.block_on(Node::open(config, data, identity, policies, telemetry))?;
-        let front = Front::new(node.gateway.clone(), node.identity.clone(), node.store.clone())?;
+        let mut node =
+            runtime.block_on(Node::open(config, ground, identity, policies, telemetry))?;
+        let bundles = runtime.block_on(bundle::Follower::start(&node))?;
+        let front = agents
+            .as_ref()
+            .map(|_| Front::new(node.gateway.clone(), node.identity.clone(), node.store.clone()))
+            .transpose()?;
         node.data.announce(listen, admin_listen)?;
         let node = Arc::new(node);
+        bundles.map(|it| runtime.spawn(it.follow(node.clone())));
+        let membership = runtime.block_on(fleet::Membership::start(&node))?;
         let serving = Arc::new(Serving {
-            front: front.into(),
-            certificates: [&agents, &admin]
+            front: front.map(Arc::new),
+            certificates: agents
                 .iter()
+                .chain([&admin])
                 .filter_map(|it| it.certificates.clone())
                 .collect(),
             calls: Arc::new(Semaphore::new(node.config.http.max_connections)),
@@ -118,18 +139,18 @@ impl Server {
             CancellationToken::new(),
             move |request, _| admin::serve(router.clone(), request.map(axum::body::Body::new)),
         ));
-        let (tasks, draining, front) =
-            (serving.tasks.clone(), node.gateway.draining.clone(), serving.clone());
-        runtime.spawn(
-            agents.serve(tasks, draining, move |request, client| {
-                front.clone().serve(request, client)
-            }),
-        );
+        if let Some((agents, front)) = agents.zip(serving.front.clone()) {
+            let (tasks, draining, own) =
+                (serving.tasks.clone(), node.gateway.draining.clone(), serving.clone());
+            runtime.spawn(agents.serve(tasks, draining, move |request, client| {
+                own.clone().serve(front.clone(), request, client)
+            }));
+        }
         let policy_version = node.gateway.policies.load().version().to_string();
         let origin = &node.gateway.trace.verifier().origin;
         tracing::info!(%listen, %admin_listen, policy_version, origin, "listening");
         drop(inside);
-        Ok(Self { listen, admin_listen, runtime, serving, exporting })
+        Ok(Self { listen, admin_listen, runtime, serving, exporting, membership })
     }
 
     /// Reads the secrets of the channels that approvers and the SOC are told by.
@@ -149,7 +170,7 @@ impl Server {
     /// Stops accepting and lets calls finish, until the drain timeout or `hurry`. A call that is
     /// cut off gets the outcome `unknown`.
     pub fn stop(self, hurry: impl Future<Output = ()>) {
-        let Self { runtime, serving, exporting, .. } = self;
+        let Self { runtime, serving, exporting, membership, .. } = self;
         let Serving { node, front, tasks, .. } = &*serving;
         tracing::info!("draining");
         node.gateway.draining.cancel();
@@ -160,11 +181,12 @@ impl Server {
                 () = hurry => {}
                 () = tokio::time::sleep(node.config.http.drain_timeout) => tracing::warn!("the drain timed out"),
             }
-            let closed = async { tokio::join!(memory::stop(node), node.gateway.evidence.flush(), front.close()) };
+            let front = futures_util::future::OptionFuture::from(front.as_ref().map(|it| it.close()));
+            let closed = async { tokio::join!(memory::stop(node), node.gateway.evidence.flush(), node.gateway.limits.close(), front) };
             let _ = tokio::time::timeout(Duration::from_secs(3), closed).await;
         });
         runtime.shutdown_timeout(Duration::from_secs(1));
-        node.close();
+        membership.close();
         exporting.into_iter().for_each(Exporting::close);
         tracing::info!("stopped");
     }
@@ -173,6 +195,7 @@ impl Server {
 impl Serving {
     async fn serve(
         self: Arc<Self>,
+        front: Arc<Front>,
         request: listener::Request,
         client: Client,
     ) -> listener::Response {
@@ -181,7 +204,7 @@ impl Serving {
         let _on_drop = hung_up.clone().drop_guard();
         let call = Box::pin(async move {
             let _place = place;
-            self.front.serve(request.map(boxed), &client, hung_up).await
+            front.serve(request.map(boxed), &client, hung_up).await
         });
         Detachable::new(call, tasks).await
     }

@@ -14,15 +14,17 @@ use crate::clock::Time;
 use crate::config::Config;
 use crate::dlp::Scanner;
 use crate::evidence::Evidence;
-use crate::gateway::{Gateway, Held, Refusals};
+use crate::fleet::{Ground, Hub, Shipper};
+use crate::gateway::{Gateway, Held, Peers, Refusals};
 use crate::handles::Vault;
 use crate::identity::Identity;
 use crate::incident::Scene;
 use crate::keys::DataFolder;
 use crate::limits::{Limits, Rebuild, Replies};
-use crate::memory::Memory;
+use crate::memory::{Memory, Places};
 use crate::policy::PolicySet;
-use crate::rollout::Tally;
+use crate::rollout::Tallies;
+use crate::services::{Objects, Postgres, Redis};
 use crate::session::{Containments, Sessions, Suspensions};
 use crate::source::Problem;
 use crate::state::{Embedded, Ledger, Store};
@@ -37,14 +39,22 @@ pub(super) struct Node {
     pub gateway: Arc<Gateway>,
     pub store: Arc<dyn Store>,
     pub scene: Arc<Scene>,
-    pub embedded: Arc<Embedded>,
-    pub tally: Arc<Tally>,
+    pub storage: Storage,
+    pub shipper: Option<Shipper>,
+    pub redis: Option<Arc<Redis>>,
+    pub blobs: Option<Arc<Objects>>,
+    pub tally: Arc<Tallies>,
     pub visits: Visits,
     /// Set once the older part of the trace has been checked.
     pub verified: OnceLock<Result<(), String>>,
     pub space: Space,
     /// The time that deleting by age goes by.
     pub horizon: Horizon,
+}
+
+pub(super) enum Storage {
+    Embedded(Arc<Embedded>),
+    Postgres(Arc<Postgres>),
 }
 
 impl Node {
@@ -58,27 +68,52 @@ impl Node {
         })?;
         let config = Arc::new(config.clone());
         let identity = Identity::new(config.clone(), data.layout.admin_token())?;
-        Self::open(config, data, identity, policies, Telemetry::without_spans()).await
+        Self::open(
+            config,
+            Ground { data, database: None },
+            identity,
+            policies,
+            Telemetry::without_spans(),
+        )
+        .await
     }
 
     pub async fn open(
         config: Arc<Config>,
-        data: DataFolder,
+        Ground { data, database }: Ground,
         identity: Identity,
         policies: PolicySet,
         telemetry: Telemetry,
     ) -> Result<Self, Problem> {
-        let unreadable = |error| Problem::error(format!("cannot read the journal: {error}"));
+        let unreadable = |error| Problem::error(format!("cannot read the stored state: {error}"));
         let space = Space::open(&data.layout, config.trace);
         let (scanner, keys, checked) =
             (Scanner::new(&config.dlp)?, data.keys.clone(), Checked::read(&data)?);
-        let (embedded, torn) =
-            Embedded::open(&data, config.trace, checked.last_write, checked.size())?;
-        let embedded = Arc::new(embedded);
-        let store: Arc<dyn Store> = Arc::new(Timed::new(embedded.clone(), &telemetry.metrics));
-        let limits = Arc::new(Limits::new(config.clone(), keys.clone()));
+        let (storage, torn) = match database {
+            Some(database) => (Storage::Postgres(Postgres::new(database, keys.clone()).into()), 0),
+            None => {
+                let (embedded, torn) =
+                    Embedded::open(&data, config.trace, checked.last_write, checked.size())?;
+                (Storage::Embedded(embedded.into()), torn)
+            }
+        };
+        let store: Arc<dyn Store> = Arc::new(match &storage {
+            Storage::Embedded(store) => Timed::new(store.clone(), &telemetry.metrics),
+            Storage::Postgres(store) => Timed::new(store.clone(), &telemetry.metrics),
+        });
+        let redis = config.redis.as_ref().map(Redis::new).transpose()?.map(Arc::new);
+        let blobs = config
+            .objects
+            .blobs
+            .as_ref()
+            .map(|it| Objects::new(it, &config.objects))
+            .transpose()?
+            .map(Arc::new);
+        let limits = Arc::new(Limits::new(config.clone(), keys.clone(), store.clone()));
         let approvals = Approvals::open(store.clone(), limits.clone()).await.map_err(unreadable)?;
-        limits.restore(&rebuild(&config, &data, &approvals))?;
+        if store.shared().is_none() {
+            limits.restore(&rebuild(&config, &data, &approvals))?;
+        }
         identity.issued.load(&*store).await.map_err(unreadable)?;
         let ledger = Arc::new(Ledger::open(
             data.layout.erasures(),
@@ -95,7 +130,7 @@ impl Node {
                 config.clone(),
                 keys.clone(),
                 store.clone(),
-                data.layout.blobs(),
+                Places { blobs: data.layout.blobs(), objects: blobs.clone(), redis: redis.clone() },
                 ledger.clone(),
                 telemetry.metrics.clone(),
             ),
@@ -116,6 +151,7 @@ impl Node {
             limits,
             replies: Replies(store.clone()),
             refusals: Refusals::default(),
+            peers: Peers::new(store.clone(), identity.issued.clone()),
             keys,
             trace: Trace::open(checked, config.trace)?,
             telemetry,
@@ -128,17 +164,25 @@ impl Node {
         // The first start has just made the admin token.
         identity.reread();
         let (identity, gateway) = (Arc::new(identity), Arc::new(gateway));
-        let scene = Scene::new(
+        let shipper = Shipper::new(&config.objects, data.layout.trace(), &gateway.trace)?;
+        let hub = match (&storage, config.objects.trace.as_ref().filter(|_| config.is_hub)) {
+            (Storage::Postgres(postgres), Some(place)) => {
+                let (objects, verifier) =
+                    (Objects::new(place, &config.objects)?, gateway.trace.verifier().clone());
+                Some(Hub::new(postgres.clone(), objects, data.layout.mirrors(), verifier).into())
+            }
+            _ => None,
+        };
+        let scene = Arc::new(Scene::new(
             gateway.clone(),
             store.clone(),
             identity.clone(),
             ledger,
             data.layout.clone(),
-        )
-        .into();
+            hub,
+        ));
         let horizon = Horizon::open(data.layout.clock());
-        let (tally, (visits, verified)) =
-            (Tally::new(data.layout.trace()).into(), Default::default());
+        let (tally, (visits, verified)) = (Tallies::new(scene.clone()).into(), Default::default());
         Ok(Self {
             config,
             data,
@@ -146,7 +190,10 @@ impl Node {
             gateway,
             store,
             scene,
-            embedded,
+            storage,
+            shipper,
+            redis,
+            blobs,
             tally,
             visits,
             verified,
@@ -156,7 +203,16 @@ impl Node {
     }
 
     pub fn save_ledger(&self, file: PathBuf) -> Result<(), Problem> {
-        rebuild(&self.config, &self.data, &self.gateway.approvals).save(file)
+        match self.storage {
+            Storage::Embedded(_) => {
+                rebuild(&self.config, &self.data, &self.gateway.approvals).save(file)
+            }
+            Storage::Postgres(_) => Ok(()),
+        }
+    }
+
+    pub fn embedded(&self) -> Option<&Embedded> {
+        if let Storage::Embedded(store) = &self.storage { Some(store) } else { None }
     }
 
     pub fn forget_expired(&self, now: Time) {
@@ -168,7 +224,7 @@ impl Node {
 
     /// Writes what is waiting, and stops the writers.
     pub fn close(&self) {
-        self.embedded.close();
+        self.embedded().inspect(|it| it.close());
         self.gateway.summarise_refusals(true);
         self.gateway.trace.close();
         if let Some(spans) = &self.gateway.telemetry.spans {

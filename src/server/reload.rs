@@ -14,7 +14,8 @@ use crate::trace::Event;
 const MAX_ERRORS: usize = 20;
 
 pub(super) struct Watch {
-    policies: Watched,
+    /// `None` where a bundle takes the folder's place.
+    policies: Option<Watched>,
     candidate: Option<Watched>,
 }
 
@@ -28,19 +29,26 @@ impl Watch {
     /// `loaded` is the policy folder as it was before the set in force was read. A candidate that
     /// does not load stops nothing.
     pub fn start(node: &Node, loaded: Stamp, runtime: &Handle) -> Self {
-        runtime.block_on(announce(node, &node.gateway.policies.load()));
+        let has_folder = node.config.bundle.is_none();
+        if has_folder {
+            runtime.block_on(announce(node, &node.gateway.policies.load()));
+        }
         let watched = |loaded: Stamp| Watched { previous: loaded.clone(), loaded };
         let candidate = node.config.candidate_policies.as_deref().map(|folder| {
             let stamp = Stamp::take(folder);
             apply_candidate(node, PolicySet::load_from(&node.config, folder));
             watched(stamp)
         });
-        Self { policies: watched(loaded), candidate }
+        Self { policies: has_folder.then(|| watched(loaded)), candidate }
     }
 
     pub fn look(&mut self, node: &Node, runtime: &Handle) {
         let config = &node.config;
-        if let Some(result) = self.policies.edited(&config.policies, || PolicySet::load(config)) {
+        if let Some(result) = self
+            .policies
+            .as_mut()
+            .and_then(|it| it.edited(&config.policies, || PolicySet::load(config)))
+        {
             runtime.block_on(apply(node, result));
         }
         if let Some((watched, folder)) =
@@ -85,7 +93,7 @@ fn apply_candidate(node: &Node, result: Result<PolicySet, Vec<Problem>>) {
     gateway.trace.event(event);
 }
 
-async fn apply(node: &Node, result: Result<PolicySet, Vec<Problem>>) {
+pub(super) async fn apply(node: &Node, result: Result<PolicySet, Vec<Problem>>) {
     let gateway = &node.gateway;
     gateway.telemetry.metrics.reloaded(result.is_ok());
     match result {

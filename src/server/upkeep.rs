@@ -46,7 +46,7 @@ pub(super) fn start(
 
 fn follow_trace(node: &Node) {
     while !node.gateway.draining.is_cancelled() {
-        node.tally.follow(node.gateway.trace.size());
+        node.tally.follow();
         std::thread::sleep(4 * LOOK_EVERY);
     }
 }
@@ -84,7 +84,12 @@ fn watch_files(
         node.gateway.trace.record_gap(false);
         node.gateway.summarise_refusals(false);
         let certificates = certificates.iter().filter_map(|files| files.reread().err());
-        let problems = node.identity.reread().into_iter().chain(front.upkeep()).chain(certificates);
+        let problems = node
+            .identity
+            .reread()
+            .into_iter()
+            .chain(front.iter().flat_map(|it| it.upkeep()))
+            .chain(certificates);
         let current: Vec<_> = problems.map(|problem| problem.brief()).collect();
         for problem in current.iter().filter(|problem| !complaints.contains(*problem)) {
             tracing::error!(problem, "cannot renew a token or a key");

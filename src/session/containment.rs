@@ -8,10 +8,10 @@ use arc_swap::ArcSwap;
 use serde::{Deserialize, Serialize};
 
 use crate::call::{Code, Item, Provenance, Refusal};
-use crate::state::{Change, Error, Store};
-use crate::trace::{Receipt, seq_in};
+use crate::state::{Change, Error, Store, Topic};
+use crate::trace::{Receipt, number_in};
 
-const PREFIX: &str = "contained/";
+const PREFIX: &str = Topic::Containments.prefix();
 
 /// Some versions, as their provenance tells them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,7 +39,7 @@ pub struct Containments {
 impl Taint {
     /// `record` is the id of the one that wrote a version of the item `key`.
     pub fn covers(&self, key: &str, record: Option<&str>) -> bool {
-        let seq = record.and_then(seq_in);
+        let seq = record.and_then(number_in);
         seq.is_some_and(|seq| self.records.contains(&seq))
             || self.versions.get(key).is_some_and(|it| it.contains(&seq))
     }
@@ -59,11 +59,14 @@ impl Taint {
 /// Whoever changes them does so alone.
 impl Containments {
     pub async fn open(store: Arc<dyn Store>) -> Result<Self, Error> {
-        let all: Vec<Arc<Containment>> = store.read_all(PREFIX).await?;
-        Ok(Self {
-            store,
-            all: ArcSwap::from_pointee(all.into_iter().map(|it| (it.incident, it)).collect()),
-        })
+        let all = Self { store, all: ArcSwap::default() };
+        all.reload().await.map(|()| all)
+    }
+
+    pub async fn reload(&self) -> Result<(), Error> {
+        let all: Vec<Arc<Containment>> = self.store.read_all(PREFIX).await?;
+        self.all.store(Arc::new(all.into_iter().map(|it| (it.incident, it)).collect()));
+        Ok(())
     }
 
     pub fn list(&self) -> Vec<Arc<Containment>> {

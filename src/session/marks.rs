@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::call::{Caller, Label, Name};
 use crate::clock::Time;
 use crate::recent::Recent;
-use crate::state::{Change, Error, Store};
-use crate::sync::{Turns, lock};
+use crate::state::{Change, Error, Sort, Store, Turn, Turns};
+use crate::sync::lock;
 use crate::trace::Receipt;
 
 const PREFIX: &str = "session/";
@@ -41,6 +41,7 @@ pub struct Sessions {
     retention: Duration,
     /// Until some session has marks, no call has to look.
     any: AtomicBool,
+    /// A fleet has none, since any gateway may add a label.
     cache: Mutex<Recent<String, Kept>>,
     /// Those who fill the cache for one session take turns, or a slow read could undo a write.
     turns: Turns,
@@ -94,11 +95,11 @@ impl Sessions {
     pub async fn open(store: Arc<dyn Store>, retention: Duration) -> Result<Self, Error> {
         let first = store.scan(PREFIX.into(), String::new(), 1, Time::now()).await?;
         Ok(Self {
+            any: (!first.is_empty() || store.shared().is_some()).into(),
+            turns: Turns::new(store.clone(), Sort::Sessions),
             store,
             retention,
-            any: (!first.is_empty()).into(),
             cache: Mutex::new(Recent::new(CACHED)),
-            turns: Turns::default(),
             visits: Arc::default(),
             warned: Mutex::default(),
         })
@@ -109,7 +110,7 @@ impl Sessions {
     }
 
     pub async fn marks(&self, session: &String) -> Result<Option<Arc<Marks>>, Error> {
-        let kept = match self.cached(session) {
+        let kept = match self.at_hand(session).await? {
             Some(kept) => kept,
             None => self.load(session).await?.0,
         };
@@ -132,7 +133,7 @@ impl Sessions {
             marks.add(more);
             (marks != *before || until < due).then_some(marks)
         };
-        if self.cached(session).is_some_and(|kept| changed(kept).is_none()) {
+        if self.at_hand(session).await?.is_some_and(|kept| changed(kept).is_none()) {
             return Ok(());
         }
         let (kept, _turn) = self.load(session).await?;
@@ -205,18 +206,30 @@ impl Sessions {
         Some(kept.filter(|(_, expires)| Time::now() < *expires))
     }
 
-    async fn load(&self, session: &String) -> Result<(Kept, impl Drop), Error> {
-        let turn = self.turns.take([&**session].into()).await;
-        if let Some(kept) = self.cached(session) {
+    /// What can be had without taking a turn.
+    async fn at_hand(&self, session: &String) -> Result<Option<Kept>, Error> {
+        match self.store.shared() {
+            Some(_) => self.read(session).await.map(Some),
+            None => Ok(self.cached(session)),
+        }
+    }
+
+    async fn load(&self, session: &String) -> Result<(Kept, Turn), Error> {
+        let turn = self.turns.take([&**session].into()).await?;
+        if let Some(kept) = self.at_hand(session).await? {
             return Ok((kept, turn));
         }
-        let found = self.store.get_many(vec![[PREFIX, session].concat()], Time::now()).await?;
-        let kept = match found.into_iter().flatten().next() {
-            Some(entry) => Some((entry.parse()?, entry.expires.ok_or(Error::Unavailable)?)),
-            None => None,
-        };
+        let kept = self.read(session).await?;
         lock(&self.cache).insert(session.clone(), kept.clone());
         Ok((kept, turn))
+    }
+
+    async fn read(&self, session: &str) -> Result<Kept, Error> {
+        let found = self.store.get_many(vec![[PREFIX, session].concat()], Time::now()).await?;
+        let entry = found.into_iter().flatten().next();
+        entry
+            .map(|entry| Ok((entry.parse()?, entry.expires.ok_or(Error::Unavailable)?)))
+            .transpose()
     }
 
     async fn change(

@@ -10,10 +10,10 @@ use tokio::sync::{Mutex, Notify};
 use crate::call::{Code, Name, Refusal, Subject};
 use crate::clock::Time;
 use crate::segment::sha256;
-use crate::state::{Change, Error, Store};
+use crate::state::{Change, Error, Store, Topic};
 use crate::trace::Receipt;
 
-const PREFIX: &str = "suspension/";
+const PREFIX: &str = Topic::Suspensions.prefix();
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -48,9 +48,21 @@ pub struct Suspensions {
 
 impl Suspensions {
     pub async fn open(store: Arc<dyn Store>) -> Result<Self, Error> {
-        let all: Vec<Suspension> = store.read_all(PREFIX).await?;
-        let all = ArcSwap::from_pointee(all.into_iter().map(|it| (it.of.clone(), it)).collect());
-        Ok(Self { store, all, changing: Mutex::default(), changed: Notify::new() })
+        let all = Self {
+            store,
+            all: ArcSwap::default(),
+            changing: Mutex::default(),
+            changed: Notify::new(),
+        };
+        all.reload().await.map(|()| all)
+    }
+
+    pub async fn reload(&self) -> Result<(), Error> {
+        let _turn = self.changing.lock().await;
+        let all: Vec<Suspension> = self.store.read_all(PREFIX).await?;
+        self.all.store(Arc::new(all.into_iter().map(|it| (it.of.clone(), it)).collect()));
+        self.changed.notify_waiters();
+        Ok(())
     }
 
     pub fn list(&self) -> Vec<Suspension> {

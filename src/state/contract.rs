@@ -29,7 +29,7 @@ async fn get(store: &dyn Store, key: &str, now: i64) -> Option<Entry> {
     store.get_many(vec![key.into()], at(now)).await.unwrap().remove(0)
 }
 
-async fn a_batch_is_all_or_nothing(store: &dyn Store) {
+pub async fn a_batch_is_all_or_nothing(store: &dyn Store) {
     commit(store, vec![put("a/1", "one", Condition::Is(None), None)]).await.unwrap();
     let stale = vec![
         put("a/2", "two", Condition::None, None),
@@ -44,7 +44,7 @@ async fn a_batch_is_all_or_nothing(store: &dyn Store) {
     assert_eq!(racers.iter().filter(|result| result.is_ok()).count(), 1);
 }
 
-async fn a_counter_never_passes_its_limit(store: &dyn Store) {
+pub async fn a_counter_never_passes_its_limit(store: &dyn Store) {
     let add =
         |amount| vec![unconditional("count", Operation::Add { amount, limit: 50, expires: None })];
     let results = join_all((0..200).map(|_| commit(store, add(1)))).await;
@@ -53,7 +53,7 @@ async fn a_counter_never_passes_its_limit(store: &dyn Store) {
     commit(store, add(-8)).await.unwrap();
 }
 
-async fn scans_are_ordered_and_skip_what_is_gone(store: &dyn Store) {
+pub async fn scans_are_ordered_and_skip_what_is_gone(store: &dyn Store) {
     let mut changes: Vec<_> =
         ["s/c", "s/a", "s/b", "s/d", "t/a"].map(|key| put(key, "v", Condition::None, None)).into();
     changes.extend([
@@ -72,7 +72,7 @@ async fn scans_are_ordered_and_skip_what_is_gone(store: &dyn Store) {
     assert_eq!(store.purge(at(20)).await.unwrap().entries, 1);
 }
 
-async fn compaction_keeps_values_and_revisions(store: &dyn Store) {
+pub async fn compaction_keeps_values_and_revisions(store: &dyn Store) {
     let before = get(store, "a/1", 30).await;
     let writes =
         join_all((0..50).map(|_| commit(store, vec![put("c", "v", Condition::None, None)])));
@@ -81,7 +81,7 @@ async fn compaction_keeps_values_and_revisions(store: &dyn Store) {
     assert_eq!(get(store, "s/aa", 19).await, None);
 }
 
-async fn everything_is_still_there(store: &dyn Store) {
+pub async fn everything_is_still_there(store: &dyn Store) {
     assert_eq!(get(store, "a/1", 30).await.unwrap().value, "won");
     assert_eq!(get(store, "count", 30).await.unwrap().value, "42");
     assert_eq!(get(store, "s/b", 30).await, None);
@@ -91,7 +91,7 @@ async fn everything_is_still_there(store: &dyn Store) {
 #[tokio::test]
 async fn the_embedded_store_keeps_the_contract() {
     let dir = tempfile::tempdir().unwrap();
-    let data = DataFolder::open(dir.path()).unwrap();
+    let data = DataFolder::open(dir.path(), None, None).unwrap();
     let settings = crate::config::Trace { segment_size: 600, ..Default::default() };
     let open = || Embedded::open(&data, settings, None, 1).unwrap().0;
     let store = open();

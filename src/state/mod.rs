@@ -5,6 +5,7 @@
 
 mod embedded;
 mod ledger;
+mod shared;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 
 pub use embedded::Embedded;
 pub use ledger::{Erased, Ledger, Line, Needle, Withdrawn};
+pub use shared::{Editions, Hold, Shared, Sort, Topic, Turn, Turns, VectorRow};
 
 use crate::call::{Code, Executed, Refusal};
 use crate::clock::Time;
@@ -52,6 +54,11 @@ pub trait Store: Send + Sync + std::fmt::Debug {
 
     /// Leaves nothing of the values that have been replaced, deleted or purged.
     async fn compact(&self) -> Result<(), Error>;
+
+    /// `None` if this gateway alone uses it.
+    fn shared(&self) -> Option<&dyn Shared> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -198,4 +205,4 @@ impl From<Error> for Refusal {
 }
 
 #[cfg(test)]
-mod contract;
+pub mod contract;

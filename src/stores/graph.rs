@@ -48,6 +48,8 @@ impl Adapter for Graph {
             Some(Collection { name: Some(Store::GRAPH.into()), ..Collection::default() }),
         );
         plan.form = (plan.action == Action::Read).then_some(Form::List);
+        // Of two entities with one name, only the first loses an observation.
+        plan.is_loose = request.method == "delete_observations";
         let Some(body) = request.body.filter(|body| body.ty() != Type::Null) else {
             return Ok(plan);
         };

@@ -20,8 +20,8 @@ use crate::config::{self, Namespace};
 use crate::keys::Keys;
 use crate::memory::{Reference, Waiting};
 use crate::policy::PolicySet;
-use crate::state::{Change, Error, Store};
-use crate::sync::{Turn, Turns, lock};
+use crate::state::{Change, Error, Hold, Sort, Store, Turn, Turns};
+use crate::sync::lock;
 use crate::trace::Receipt;
 
 /// How long a retired state is kept, for the reads that were under way.
@@ -40,10 +40,11 @@ pub struct Register {
 /// A writer's hold on some of a store's items, or on all of them.
 #[derive(Debug)]
 pub enum Gate {
-    Items(
-        #[expect(dead_code, reason = "held until dropped")] (Vec<Turn>, OwnedRwLockReadGuard<()>),
+    Items(#[expect(dead_code, reason = "held until dropped")] (Turn, OwnedRwLockReadGuard<()>)),
+    Whole(
+        #[expect(dead_code, reason = "held until dropped")]
+        (Option<Hold>, OwnedRwLockWriteGuard<()>),
     ),
-    Whole(#[expect(dead_code, reason = "held until dropped")] OwnedRwLockWriteGuard<()>),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -185,7 +186,12 @@ impl Register {
     pub const UNDO: &str = "undo/";
 
     pub fn new(store: Arc<dyn Store>, keys: Arc<Keys>) -> Self {
-        Self { store, keys, turns: Turns::default(), gates: Mutex::default() }
+        Self {
+            turns: Turns::new(store.clone(), Sort::Stores),
+            store,
+            keys,
+            gates: Mutex::default(),
+        }
     }
 
     /// The record's `memory_key`.
@@ -211,11 +217,18 @@ impl Register {
     }
 
     /// Without `hashes`, it waits until it has the whole store.
-    pub async fn enter(&self, upstream: &Name, hashes: Option<BTreeSet<&str>>) -> Gate {
+    pub async fn enter(
+        &self,
+        upstream: &Name,
+        hashes: Option<BTreeSet<&str>>,
+    ) -> Result<Gate, Error> {
         let gate = lock(&self.gates).entry(upstream.clone()).or_default().clone();
-        let Some(hashes) = hashes else { return Gate::Whole(gate.write_owned().await) };
+        let Some(hashes) = hashes else {
+            let alone = gate.write_owned().await;
+            return Ok(Gate::Whole((self.turns.take_whole(upstream).await?, alone)));
+        };
         let shared = gate.read_owned().await;
-        Gate::Items((self.turns.take(hashes).await, shared))
+        Ok(Gate::Items((self.turns.take_within(Some(upstream), hashes).await?, shared)))
     }
 
     /// One for each hash. It has no states if the item was never written through the gateway.
@@ -342,7 +355,7 @@ impl Register {
         change: impl FnOnce(&mut Provenance),
         receipt: &Receipt,
     ) -> Result<(), Refusal> {
-        let _gate = self.enter(&reference.namespace, Some([&*reference.hash].into())).await;
+        let _gate = self.enter(&reference.namespace, Some([&*reference.hash].into())).await?;
         let (mut known, _) = self.inspect(reference).await?;
         let settings = config.namespace(&Resource::Memory(known.resource.clone()));
         let is_named = |state: &&mut State| {

@@ -8,7 +8,7 @@ use prometheus_client::metrics::histogram::Histogram;
 
 use super::Metrics;
 use crate::clock::Time;
-use crate::state::{Change, Entry, Error, Purged, Store};
+use crate::state::{Change, Entry, Error, Purged, Shared, Store};
 use crate::trace::Receipt;
 
 #[derive(Debug)]
@@ -68,5 +68,9 @@ impl Store for Timed {
 
     async fn compact(&self) -> Result<(), Error> {
         self.store.compact().await
+    }
+
+    fn shared(&self) -> Option<&dyn Shared> {
+        self.store.shared()
     }
 }

@@ -51,8 +51,8 @@ impl Trace {
 
     /// Records the gap, if there is one and it is over or the gateway `is_stopping`.
     pub fn record_gap(&self, is_stopping: bool) {
-        let Some(Gap { since, until, calls }) =
-            lock(&self.gap).take_if(|_| is_stopping || self.is_writable())
+        let Some(Gap { since, until, calls }) = lock(&self.gap)
+            .take_if(|_| is_stopping || (self.is_writable() && self.holds_back().is_none()))
         else {
             return;
         };

@@ -7,6 +7,7 @@ use ring::signature::Ed25519KeyPair;
 use serde::{Deserialize, Serialize};
 
 use super::note::{Checkpoint, Verifier};
+use super::number::{LOG, base_of, number_in};
 use super::read::{Fault, Stored};
 use crate::keys::Keys;
 
@@ -69,11 +70,6 @@ pub(super) fn origin_of<'a>(seq: u64, handovers: &'a [Handover], newest: &'a str
     handovers.iter().find(|handover| seq < handover.size).map_or(newest, |it| &it.from.origin)
 }
 
-/// The `seq` in a record's id.
-pub fn seq_in(id: &str) -> Option<u64> {
-    id.rsplit(':').next()?.parse().ok()
-}
-
 impl Stored {
     /// The one of these keys that signs the trace now.
     pub fn signer<'a>(&self, keys: &'a Keys) -> (Verifier, &'a Ed25519KeyPair) {
@@ -84,7 +80,9 @@ impl Stored {
 
     /// Reads `SEQ`, or `ORIGIN:SEQ` of this log.
     pub fn seq_of(&self, id: &str) -> Result<u64, String> {
-        let seq = seq_in(id.trim()).ok_or("a record is named by SEQ or ORIGIN:SEQ")?;
+        let number = number_in(id.trim()).ok_or("a record is named by SEQ or ORIGIN:SEQ")?;
+        let seq =
+            number.checked_sub(base_of(self.origin())).filter(|it| *it < LOG).unwrap_or(number);
         let own = origin_of(seq, self.handovers(), self.origin());
         match id.trim().rsplit_once(':') {
             Some((given, _)) if given != own => {

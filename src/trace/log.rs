@@ -61,7 +61,7 @@ impl Checked {
             )
         };
         if data.is_new && folder.segments().map_err(failed)?.is_empty() {
-            let origin = new_origin().map_err(failed)?;
+            let origin = data.origin.clone().map_or_else(new_origin, Ok).map_err(failed)?;
             let (tree, open) = (Frontier::default(), BTreeSet::new());
             let checkpoint = Checkpoint::sign(&origin, &tree, keys.signing());
             let first = Header::batch((&origin, &[]), &tree, &open, &checkpoint);
@@ -103,7 +103,7 @@ impl Checked {
 }
 
 /// Each log has its own, so a node that has lost or restored its disk never contradicts itself.
-fn new_origin() -> io::Result<String> {
+pub fn new_origin() -> io::Result<String> {
     Ok(format!("aegis/{}", hex::encode(keys::random::<8>()?)))
 }
 

@@ -7,8 +7,12 @@ mod encode;
 mod gap;
 mod handover;
 mod log;
+mod logs;
 mod merkle;
+mod mirror;
 mod note;
+mod number;
+mod outbox;
 mod proof;
 mod prune;
 mod queue;
@@ -25,9 +29,13 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::sync::oneshot;
 
-pub use handover::{Handover, seq_in, signers};
-pub use log::Checked;
+pub use handover::{Handover, signers};
+pub use log::{Checked, new_origin};
+pub use logs::{Held, Logs};
+pub use mirror::{Mirror, Mismatch};
 pub use note::{Checkpoint, Verifier};
+pub use number::{LOG, base_of, number_in, origin_beside};
+pub use outbox::{Outbox, Shipment};
 pub use proof::Proof;
 pub use read::{Bookmark, Fault, Stored, Walk};
 pub use record::{
@@ -35,7 +43,7 @@ pub use record::{
     OperatorRecord, Opinion, Outcome, OutcomeRecord, RestoreRecord, Reveal, Summary, SummaryRecord,
     Version, Versions,
 };
-pub use tiles::{export, verify_export};
+pub use tiles::{export, verify_export, verify_tiles};
 pub use writer::Receipt;
 
 use crate::call::{Code, Executed, Refusal};
@@ -67,6 +75,8 @@ struct Shared {
     must_roll: AtomicBool,
     /// What room there is on the disk is not for agents' calls.
     is_rationed: AtomicBool,
+    /// Too much of it has been waiting to be shipped.
+    is_overdue: AtomicBool,
     counters: Counters,
 }
 
@@ -102,6 +112,7 @@ impl Trace {
             latest: Mutex::new((log.checkpoint().clone(), log.end())),
             must_roll: false.into(),
             is_rationed: false.into(),
+            is_overdue: false.into(),
             counters: Counters::default(),
         });
         shared.counters.records.store(log.checkpoint().size, Ordering::Relaxed);
@@ -179,6 +190,8 @@ impl Trace {
         let queue = &self.shared.queue;
         if queue.is_stuck(self.timeout) || (kind == "decision" && self.is_rationed()) {
             return Err(unavailable());
+        } else if let Some(reason) = self.holds_back().filter(|_| kind == "decision") {
+            return Err(Refusal::new(Code::TraceUnavailable, reason));
         }
         if queue.push(Entry { record, effect, waiter: Some(waiter) }).ok_or_else(unavailable)? {
             // Let the calls that are ready, and then those that were about to be, queue their
@@ -233,6 +246,15 @@ impl Trace {
         self.shared.id(seq)
     }
 
+    /// The same for a record of any log of the fleet.
+    pub fn id_of(&self, number: u64) -> String {
+        let (origin, seq) = (&self.shared.verifier.origin, number % LOG);
+        match number - seq == base_of(origin) {
+            true => self.id(seq),
+            false => format!("{}:{seq}", origin_beside(origin, number / LOG)),
+        }
+    }
+
     /// The newest checkpoint that is on disk, as a signed note.
     pub fn checkpoint(&self) -> String {
         self.shared.verifier.note(&lock(&self.shared.latest).0)
@@ -260,6 +282,25 @@ impl Trace {
 
     pub fn is_rationed(&self) -> bool {
         self.shared.is_rationed.load(Ordering::Relaxed)
+    }
+
+    /// Gives whether it was so already.
+    pub fn set_overdue(&self, is_overdue: bool) -> bool {
+        self.shared.is_overdue.swap(is_overdue, Ordering::Relaxed)
+    }
+
+    /// Why it takes no decision, although it could be written.
+    pub fn holds_back(&self) -> Option<&'static str> {
+        // The rest is for outcomes and operators.
+        let is_full = self.shared.counters.records.load(Ordering::Relaxed) > LOG - LOG / 1000;
+        match self.shared.is_overdue.load(Ordering::Relaxed) {
+            true => Some(
+                "the trace has not been shipped for longer than `max_lag`, so nothing was done",
+            ),
+            false => is_full.then_some(
+                "the trace is full, so nothing was done; the gateway needs a new data folder",
+            ),
+        }
     }
 
     pub fn counters(&self) -> &Counters {

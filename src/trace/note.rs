@@ -45,6 +45,16 @@ impl Verifier {
         Self { origin: origin.to_owned(), key: key.public_key().as_ref().to_vec() }
     }
 
+    /// The fleet's key, for another of its logs.
+    pub fn for_log(&self, log: u64) -> Self {
+        Self { origin: super::origin_beside(&self.origin, log), key: self.key.clone() }
+    }
+
+    /// The same for the log that has this origin, if that is of the fleet.
+    pub fn for_origin(&self, origin: &str) -> Option<Self> {
+        Some(self.for_log(super::base_of(origin) / super::LOG)).filter(|it| it.origin == origin)
+    }
+
     pub fn accepts(&self, checkpoint: &Checkpoint) -> bool {
         self.has_signed(
             &body(&self.origin, checkpoint.size, &checkpoint.root),
@@ -139,6 +149,11 @@ impl Checkpoint {
         let (size, root) = (tree.size(), tree.root());
         let signature = key.sign(body(origin, size, &root).as_bytes()).as_ref().to_vec();
         Self { size, root, signature }
+    }
+
+    /// For a copy of a log, between two of its checkpoints.
+    pub(super) fn unsigned(tree: &Frontier) -> Self {
+        Self { size: tree.size(), root: tree.root(), signature: vec![0] }
     }
 
     /// The form that closes a batch in a segment.

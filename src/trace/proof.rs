@@ -108,6 +108,10 @@ impl Proof {
         holds.then_some(new).ok_or_else(|| Fault::Other(failure.into()))
     }
 
+    pub fn origin(&self) -> &str {
+        self.note.lines().next().unwrap_or_default()
+    }
+
     pub fn is_signed_by(&self, verifier: &Verifier) -> bool {
         self.checkpoint(verifier).is_ok()
     }

@@ -31,6 +31,9 @@ pub struct DecisionRecord {
     #[serde(flatten)]
     pub verdict: Verdict,
     pub enforced: bool,
+    /// It went on in shadow mode without what the store could not give or take.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub degraded: bool,
     pub policy_version: Name,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub candidate: Option<Box<Opinion>>,
@@ -441,6 +444,23 @@ pub enum Event {
         taken: Time,
         ledger_lines: usize,
     },
+    /// The gateway has stopped in good order, and its log is about to be shipped whole.
+    Sealed,
+    /// The hub has found another gateway's log to be a `fork`, `cut` or `damaged`.
+    LogFault {
+        origin: String,
+        fault: &'static str,
+        detail: String,
+    },
+    /// A policy bundle is about to be kept, or was refused.
+    Bundle {
+        name: Name,
+        serial: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        refused: Option<String>,
+    },
+    /// The node's state is about to be moved into a fleet's database.
+    Moved,
     /// A channel has taken a message about an approval.
     Notified {
         approval_id: ApprovalId,

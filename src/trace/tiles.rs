@@ -9,10 +9,10 @@ use std::path::Path;
 use super::merkle::{Frontier, Hash, node_hash};
 use super::note::{Checkpoint, Verifier};
 use super::prune::pruned_before;
-use super::read::{Fault, Stored, check_prefix};
+use super::read::{Fault, Record, Stored, Walk, check_prefix};
 use crate::segment::{leaf_hash, write_durably};
 
-const WIDTH: usize = 256;
+pub(super) const WIDTH: usize = 256;
 const EDGE: &str = "aegis-edge 1";
 
 /// Writes the trace below `folder`, and gives the number of records. The checkpoint is written
@@ -26,28 +26,82 @@ pub fn export(stored: &Stored, verifier: &Verifier, folder: &Path) -> Result<u64
             .and_then(|()| fs::write(&path, content));
         written.map_err(|error| Fault::Other(format!("cannot write {}: {error}", path.display())))
     };
-    let mut tiler = edge(stored)?;
-    let first = tiler.tree.size();
-    let (mut walk, mut bundle) = (stored.walk_from(first)?, vec![0; first as usize % WIDTH * 2]);
-    while walk.advance()? {
-        for record in walk.records() {
-            let length = u16::try_from(record.bytes.len())
-                .map_err(|_| Fault::at(record.seq, "it is too long for a tile"))?;
-            bundle.extend(length.to_be_bytes().iter().chain(record.bytes));
-            if (record.seq + 1) % WIDTH as u64 == 0 {
-                write(tile_name("entries", record.seq / WIDTH as u64, WIDTH), &bundle)?;
-                bundle.clear();
-            }
-            tiler.push(record.hash, &mut write)?;
+    let mut packer = Packer::resume(stored, edge(stored)?)?;
+    let first = packer.size();
+    while packer.advance(&mut write)? {}
+    packer.finish(&mut write)?;
+    write("checkpoint".into(), packer.walk.publish(verifier)?.as_bytes())?;
+    Ok(packer.size() - first)
+}
+
+/// Turns a trace into tiles, a batch at a time.
+pub(super) struct Packer {
+    pub tiler: Tiler,
+    /// The unfinished one.
+    bundle: Vec<u8>,
+    pub walk: Walk,
+}
+
+impl Packer {
+    /// Goes on where `tiler` is, which is at the end of a batch.
+    pub fn resume(stored: &Stored, tiler: Tiler) -> Result<Self, Fault> {
+        let size = tiler.tree.size();
+        let start = size - size % WIDTH as u64;
+        let first = start.max(stored.first());
+        let (mut walk, mut bundle) =
+            (stored.walk_to(first)?, vec![0; (first - start) as usize * 2]);
+        while walk.tree().size() < size && walk.advance()? {
+            walk.records()
+                .filter(|it| it.seq >= first)
+                .try_for_each(|it| pack(&it, &mut bundle))?;
+        }
+        match *walk.tree() == tiler.tree {
+            true => Ok(Self { tiler, bundle, walk }),
+            false => Err(Fault::Other(format!(
+                "its first {size} records are not those that were tiled before"
+            ))),
         }
     }
-    let size = walk.checkpoint().size;
-    if !bundle.is_empty() {
-        write(tile_name("entries", size / WIDTH as u64, size as usize % WIDTH), &bundle)?;
+
+    pub fn size(&self) -> u64 {
+        self.tiler.tree.size()
     }
-    tiler.finish(&mut write)?;
-    write("checkpoint".into(), walk.publish(verifier)?.as_bytes())?;
-    Ok(size - first)
+
+    /// Gives the tiles that the next batch fills, and whether there was one.
+    pub fn advance(&mut self, sink: Sink<'_>) -> Result<bool, Fault> {
+        if !self.walk.advance()? {
+            return Ok(false);
+        }
+        for record in self.walk.records() {
+            pack(&record, &mut self.bundle)?;
+            if (record.seq + 1) % WIDTH as u64 == 0 {
+                sink(
+                    tile_name("entries", record.seq / WIDTH as u64, WIDTH),
+                    &std::mem::take(&mut self.bundle),
+                )?;
+            }
+            self.tiler.push(record.hash, sink)?;
+        }
+        Ok(true)
+    }
+
+    /// Gives the unfinished tiles.
+    pub fn finish(&self, sink: Sink<'_>) -> Result<(), Fault> {
+        if !self.bundle.is_empty() {
+            sink(
+                tile_name("entries", self.size() / WIDTH as u64, self.size() as usize % WIDTH),
+                &self.bundle,
+            )?;
+        }
+        self.tiler.finish(sink)
+    }
+}
+
+fn pack(record: &Record<'_>, bundle: &mut Vec<u8>) -> Result<(), Fault> {
+    let length = u16::try_from(record.bytes.len())
+        .map_err(|_| Fault::at(record.seq, "it is too long for a tile"))?;
+    bundle.extend(length.to_be_bytes().iter().chain(record.bytes));
+    Ok(())
 }
 
 /// Saves what an export needs of the records before `first`.
@@ -57,25 +111,17 @@ pub(super) fn save_edge(stored: &Stored, first: u64) -> Result<(), Fault> {
     while tiler.tree.size() < first && walk.advance()? {
         walk.records().try_for_each(|record| tiler.push(record.hash, &mut |_, _| Ok(())))?;
     }
-    let text = format!(
-        "{EDGE}\n{}\n{}\n",
-        tiler.tree.size(),
-        tiler.levels.each_ref().map(hex::encode).join("\n")
-    );
-    write_durably(&stored.folder.path.join("edge"), text.as_bytes())
+    write_durably(&stored.folder.path.join("edge"), tiler.spell().as_bytes())
         .map_err(|error| stored.failure(&error))
 }
 
-fn edge(stored: &Stored) -> Result<Tiler, Fault> {
+pub(super) fn edge(stored: &Stored) -> Result<Tiler, Fault> {
     let path = stored.folder.path.join("edge");
     if stored.first() == 0 && !path.exists() {
         return Ok(Tiler::default());
     }
     let read = || {
-        let text = fs::read_to_string(&path).ok()?;
-        let mut lines = text.strip_prefix(EDGE)?.lines().skip(1);
-        let tiler =
-            Tiler::resume(lines.next()?.parse().ok()?, |_| hex::decode(lines.next()?).ok())?;
+        let tiler = Tiler::parse(&fs::read_to_string(&path).ok()?)?;
         (*stored.walk_from(tiler.tree.size()).ok()?.tree() == tiler.tree).then_some(tiler)
     };
     read().ok_or_else(|| Fault::Other(format!("{} is missing or damaged", path.display())))
@@ -88,8 +134,19 @@ pub fn verify_export(
     earlier: Option<&Checkpoint>,
 ) -> Result<Checkpoint, Fault> {
     let read = |name: &str| fs::read(folder.join(name)).map_err(|error| format!("{name}: {error}"));
+    verify_tiles(&read, verifier, earlier)
+}
+
+/// The same, wherever the files are.
+pub fn verify_tiles(
+    read: &dyn Fn(&str) -> Result<Vec<u8>, String>,
+    verifier: &Verifier,
+    earlier: Option<&Checkpoint>,
+) -> Result<Checkpoint, Fault> {
     let note = read("checkpoint").map_err(Fault::Other)?;
-    let checkpoint = (verifier.open(&String::from_utf8_lossy(&note)))
+    let note = String::from_utf8_lossy(&note);
+    let beside = verifier.for_origin(note.lines().next().unwrap_or_default().trim());
+    let checkpoint = (beside.as_ref().unwrap_or(verifier).open(&note))
         .map_err(|error| Fault::Other(format!("the export's checkpoint is bad: {error}")))?;
     let mut compare = |name: String, computed: &[u8]| match read(&name).map_err(Fault::Other)? {
         stored if stored == computed => Ok(()),
@@ -98,8 +155,7 @@ pub fn verify_export(
     let width_at = |level: usize, index: u64| {
         ((checkpoint.size >> (8 * level)) - index * WIDTH as u64).min(WIDTH as u64) as usize
     };
-    let is_there =
-        |index: &u64| folder.join(tile_name("entries", *index, width_at(0, *index))).exists();
+    let is_there = |index: &u64| read(&tile_name("entries", *index, width_at(0, *index))).is_ok();
     let start =
         (0..checkpoint.size.div_ceil(WIDTH as u64)).find(is_there).unwrap_or(0) * WIDTH as u64;
     let tiler = Tiler::resume(start, |level| {
@@ -154,7 +210,7 @@ pub fn verify_export(
     Ok(checkpoint)
 }
 
-fn next_entry<'a>(bundle: &mut &'a [u8]) -> Option<&'a [u8]> {
+pub(super) fn next_entry<'a>(bundle: &mut &'a [u8]) -> Option<&'a [u8]> {
     let (length, rest) = bundle.split_first_chunk()?;
     let (entry, rest) = rest.split_at_checked(usize::from(u16::from_be_bytes(*length)))?;
     *bundle = rest;
@@ -165,13 +221,26 @@ type Sink<'a> = &'a mut dyn FnMut(String, &[u8]) -> Result<(), Fault>;
 
 /// Turns a run of leaves into hash tiles. Level L holds the tree's nodes at height 8L.
 #[derive(Default)]
-struct Tiler {
-    tree: Frontier,
+pub(super) struct Tiler {
+    pub tree: Frontier,
     /// The unfinished tile of each level.
     levels: [Vec<u8>; 8],
 }
 
 impl Tiler {
+    pub fn spell(&self) -> String {
+        format!(
+            "{EDGE}\n{}\n{}\n",
+            self.tree.size(),
+            self.levels.each_ref().map(hex::encode).join("\n")
+        )
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut lines = text.strip_prefix(EDGE)?.lines().skip(1);
+        Self::resume(lines.next()?.parse().ok()?, |_| hex::decode(lines.next()?).ok())
+    }
+
     /// `unfinished` gives that tile of each level in turn.
     fn resume(size: u64, mut unfinished: impl FnMut(usize) -> Option<Vec<u8>>) -> Option<Self> {
         let (mut levels, mut peaks) = (Self::default().levels, Vec::new());
@@ -210,7 +279,7 @@ impl Tiler {
     }
 }
 
-fn tile_name(level: &str, index: u64, width: usize) -> String {
+pub(super) fn tile_name(level: &str, index: u64, width: usize) -> String {
     let (mut name, mut rest) = (format!("{:03}", index % 1000), index / 1000);
     while rest > 0 {
         (name, rest) = (format!("x{:03}/{name}", rest % 1000), rest / 1000);

@@ -40,6 +40,11 @@ impl Receipt {
         self.seq
     }
 
+    /// Among all the records of a fleet.
+    pub fn number(&self) -> u64 {
+        super::number_in(&self.id).unwrap_or(self.seq)
+    }
+
     /// `ORIGIN:SEQ`.
     pub fn id(&self) -> &str {
         &self.id

@@ -2,6 +2,7 @@
 
 mod approvals;
 mod budgets;
+mod bundles;
 mod chains;
 mod commands;
 mod console;
@@ -30,6 +31,7 @@ mod proxy;
 mod replies;
 mod rollout;
 mod shadow;
+mod shipping;
 mod suspension;
 mod telemetry;
 mod tokens;

@@ -273,7 +273,7 @@ impl Agent<'_> {
 /// Verifies the trace, then turns a denial into an allowance in a copy and verifies that.
 fn tamper(layout: &Layout, copy: &Path, out: &mut dyn Write) -> Result<(), Failure> {
     let stored = Stored::open(layout.trace())?;
-    let verifier = stored.signer(&Keys::load(&layout.keys())?).0;
+    let verifier = stored.signer(&Keys::load(&layout.keys(), None)?).0;
     let size = stored.verify(&verifier, None)?.checkpoint().size;
     writeln!(out, "\nVerifying the trace\n   ok: {size} records, whole and signed")?;
 

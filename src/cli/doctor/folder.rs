@@ -19,7 +19,7 @@ impl Chart {
     pub(super) fn folder(&mut self, config: &Config) {
         let layout = Layout(config.data_dir.clone());
         let load = |node: String| {
-            Keys::load(&layout.keys())
+            Keys::load(&layout.keys(), crate::services::master(config)?.as_deref())
                 .and_then(|keys| match_keys(&layout, &node, &keys).map(|_| keys))
         };
         match read_text(&layout.node()) {

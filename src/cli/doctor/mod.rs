@@ -1,5 +1,6 @@
-//! `aegis doctor`. It changes nothing, and sends no request: a service is only connected to.
+//! `aegis doctor`. It changes nothing. A tool is only connected to, and a fleet's servers are only read.
 
+mod fleet;
 mod folder;
 mod reach;
 
@@ -84,7 +85,9 @@ impl Chart {
         let policies = self.policies(config);
         self.secrets(config);
         self.folder(config);
-        Server::runtime()?.block_on(self.services(config));
+        let runtime = Server::runtime()?;
+        runtime.block_on(self.services(config));
+        runtime.block_on(self.fleet(config));
         self.undoing(config);
         policies.inspect(|policies| self.backtesting(config, policies));
         Ok(())
@@ -92,6 +95,9 @@ impl Chart {
 
     fn policies(&mut self, config: &Config) -> Option<PolicySet> {
         const CHECK: &str = "`aegis policy check` shows it in its file";
+        if config.bundle.is_some() && !config.policies.exists() {
+            return None;
+        }
         let offline = Offline::load(config.clone())
             .inspect_err(|all| all.iter().for_each(|it| self.problem("policies", it, CHECK)))
             .ok()?;

@@ -1,6 +1,7 @@
 //! `aegis policy`. What is not about past calls needs no data folder, no secrets and no network.
 
 mod backtest;
+mod bundle;
 mod document;
 mod draft;
 mod explain;
@@ -39,6 +40,13 @@ pub(super) enum Command {
     Draft(draft::Arguments),
     /// Try seeded variations of calls, and list those that the rules let through
     Fuzz(fuzz::Arguments),
+    /// Check, test and sign the policies as one file, for gateways to fetch
+    Bundle(bundle::Arguments),
+    /// Print the public half of a key that signs bundles, and make the key if it is not there
+    Key {
+        #[arg(value_name = "FILE")]
+        file: PathBuf,
+    },
     /// Print the Cedar schema that the config amounts to
     Schema(ConfigFile),
     /// Pin the MCP servers' tool definitions in the policy folder's tools.lock.json
@@ -82,6 +90,8 @@ pub(super) fn run(command: &Command, out: &mut dyn Write) -> Result<(), Failure>
                 set.version()
             )?)
         }
+        Command::Bundle(arguments) => bundle::run(arguments, out),
+        Command::Key { file } => bundle::key(file, out),
         Command::Test(arguments) => test::run(arguments, out),
         Command::Explain(arguments) => explain::run(arguments, out),
         Command::Report(arguments) => report::run(arguments, out),

@@ -56,7 +56,7 @@ impl Exchange {
     ) -> Self {
         let latency = arrival.instant.elapsed();
         gateway.count(&request, Some(latency));
-        admission.ticket.iter_mut().for_each(|ticket| ticket.recorded(receipt.seq()));
+        admission.ticket.iter_mut().for_each(|ticket| ticket.recorded(receipt.number()));
         Self {
             gateway,
             policies,

@@ -18,7 +18,7 @@ use crate::limits::KeptReply;
 use crate::memory::{Descriptor, End, Version};
 use crate::state::{Change, Entry, Erased};
 use crate::stores::{Known, Register, Undo};
-use crate::trace::seq_in;
+use crate::trace::number_in;
 
 /// What is to become of one entry, and how many things are erased by that.
 type Verdict = Result<Option<(Change, usize)>, Error>;
@@ -103,7 +103,7 @@ impl Sweep<'_> {
             }
             for (version, _) in &erasures {
                 self.found.items.insert(format!("{}/{}", version.namespace, version.hash));
-                self.records.extend(seq_in(&version.provenance.record));
+                self.records.extend(number_in(&version.provenance.record));
             }
             self.count("versions", erasures.len());
             if let Some(receipt) = self.receipt.filter(|_| !erasures.is_empty()) {
@@ -139,7 +139,11 @@ impl Sweep<'_> {
         };
         match search.await {
             Ok(has_it) => has_it,
-            Err(_) if version.ended == Some(End::Erased) || !memory.has_blob(&version.hash) => true,
+            Err(_)
+                if version.ended == Some(End::Erased) || !memory.has_blob(&version.hash).await =>
+            {
+                true
+            }
             Err(error) => {
                 self.found.failed.push(format!("the blob {}: {error}", version.reference()));
                 false
@@ -164,7 +168,7 @@ impl Sweep<'_> {
         self.each("kept_replies", "reply/", |sweep, key, entry| {
             let (kept, is_users) = (
                 entry.parse::<KeptReply>()?,
-                seq_in(&key).is_some_and(|seq| sweep.records.contains(&seq)),
+                number_in(&key).is_some_and(|seq| sweep.records.contains(&seq)),
             );
             let has_it = sweep.matcher.text(&kept.body())
                 || kept.headers.iter().any(|(_, it)| sweep.matcher.text(it.as_bytes()));
@@ -234,7 +238,7 @@ impl Sweep<'_> {
         let extent =
             if self.matcher.owns(&undo.provenance) { Some(Extent::Whole) } else { earlier };
         if extent.is_some() {
-            self.records.extend(undo.earlier.as_ref().and_then(|it| seq_in(&it.record)));
+            self.records.extend(undo.earlier.as_ref().and_then(|it| number_in(&it.record)));
             self.found.items.insert(format!("{}/{hash}", undo.upstream));
         }
         match extent {
@@ -299,9 +303,9 @@ impl Sweep<'_> {
     }
 
     async fn approvals(&mut self) -> Result<(), Error> {
-        let (store, approvals, mut ids) =
-            (&self.scene.store, &self.scene.gateway.approvals, Vec::new());
-        let (turn, mut pages) = (approvals.turn().await, store.pages("approval/", Time::default()));
+        let (store, gateway, mut ids) = (&self.scene.store, &self.scene.gateway, Vec::new());
+        let (turn, mut pages) =
+            (gateway.approval_turn().await?, store.pages("approval/", Time::default()));
         while let Some(page) = pages.next().await? {
             for (_, entry) in page {
                 let approval: crate::approval::Approval = entry.parse()?;
@@ -321,7 +325,7 @@ impl Sweep<'_> {
                     body.as_deref(),
                 ];
                 let is_users =
-                    seq_in(&approval.record).is_some_and(|seq| self.records.contains(&seq));
+                    number_in(&approval.record).is_some_and(|seq| self.records.contains(&seq));
                 ids.extend(
                     (is_users || texts.iter().flatten().any(|it| self.matcher.text(it)))
                         .then_some(approval.id),

@@ -10,7 +10,7 @@ use crate::gateway::Gateway;
 use crate::json::Rules;
 use crate::memory::Version;
 use crate::state::{Erased, Needle};
-use crate::trace::seq_in;
+use crate::trace::number_in;
 
 /// Of JSON within strings.
 const LAYERS: usize = 4;
@@ -109,7 +109,7 @@ impl Matcher<'_> {
         [Some(&by.record), by.copy_of.as_ref()]
             .into_iter()
             .flatten()
-            .filter_map(|id| seq_in(id))
+            .filter_map(|id| number_in(id))
             .any(|seq| self.calls.contains(&seq))
     }
 

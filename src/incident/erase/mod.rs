@@ -156,6 +156,16 @@ impl Scene {
             }
         });
         found.remains.extend(REMAINS.map(String::from));
+        found.remains.extend(self.gateway.memory.cache_is_stale_for().map(|left| {
+            format!(
+                "cached copies, since Redis could not be told; they go within {} s",
+                left.as_secs() + 1
+            )
+        }));
+        found.remains.extend(self.store.shared().map(|_| {
+            "encrypted copies in PostgreSQL's write-ahead log, free space, standbys and backups"
+                .into()
+        }));
         let mut receipt = json!({ "part_of": run.seq, "by": erased.sort(), "erased": found.erased, "failed": found.failed, "remains": found.remains });
         let mut more = json!({ "applied": run.apply, "items": found.items.iter().take(MAX_LISTED).collect::<Vec<_>>() });
         if run.apply && !run.is_local {
@@ -206,7 +216,7 @@ impl Scene {
             }
             _ => return Ok(BTreeSet::new()),
         };
-        self.with_trace(move |stored, _| {
+        self.with_logs(move |logs, _| {
             let is_there = |record: &Seen| {
                 let mut places = record.also.iter().map(|it| &**it).chain([&*record.resource]);
                 record.changes_memory()
@@ -216,7 +226,7 @@ impl Scene {
                             .is_none_or(|name| it.split(['"', '/']).nth(1) == Some(name))
                     })
             };
-            let all = stored.fetch(&seqs)?.into_iter();
+            let all = logs.fetch(&seqs)?.into_iter();
             Ok(all
                 .filter(|(_, it)| serde_json::from_slice(it).is_ok_and(|it| is_there(&it)))
                 .map(|(seq, _)| seq)
@@ -242,9 +252,10 @@ impl Scene {
             found: Found::default(),
         };
         if matches!(erased, Erased::User { .. })
-            && self.with_trace(|stored, _| Ok(stored.first() > 0)).await?
+            && (!self.gaps(Time::default()).is_empty()
+                || self.with_logs(|logs, _| Ok(logs.pruned_before().is_some())).await?)
         {
-            sweep.found.remains.push("what was written to shared memory for this user in calls whose records have been pruned".into());
+            sweep.found.remains.push("what was written to shared memory for this user in calls whose records have been pruned or lost".into());
         }
         run.tell("native memory", 0, 1);
         sweep.handles_of_user().await?;
@@ -254,7 +265,8 @@ impl Scene {
             self.gateway.memory.sweep_blobs(Time::default()).await?;
         }
         let is_meant = |it: &crate::memory::Version| sweep.matcher.version(it).is_some();
-        let scratch = self.gateway.memory.drop_scratch(&is_meant, receipt).await?;
+        let (scratch, beyond) = self.gateway.memory.drop_scratch(&is_meant, receipt).await?;
+        sweep.found.remains.extend(beyond.map(String::from));
         sweep.count("scratch_items", scratch);
         for (upstream, _) in self
             .gateway

@@ -10,7 +10,7 @@ use crate::incident::Error;
 use crate::protocol::store::{Present, Surveyor, adapter_of};
 use crate::state::Erased;
 use crate::stores::{PAGE, Placing};
-use crate::trace::{Receipt, seq_in};
+use crate::trace::{Receipt, number_in};
 
 /// Collects the items that are to go, by their collections' paths.
 struct Seeker<'a> {
@@ -32,7 +32,7 @@ impl Surveyor for Seeker<'_> {
                 .item((self.upstream, &item.hash, &item.key), Some(&by), item.value.as_bytes())
                 .is_some()
             {
-                self.records.extend(seq_in(&by.record));
+                self.records.extend(number_in(&by.record));
                 self.found.entry(item.collection.path.clone()).or_default().push(item.clone());
             }
         }
@@ -83,7 +83,7 @@ impl Sweep<'_> {
             let line = link.line(receipt).await?;
             for items in found.values().flat_map(|items| items.chunks(at_once)) {
                 let (_gate, collection) = (
-                    gateway.register.enter(upstream, None).await,
+                    gateway.register.enter(upstream, None).await?,
                     items.first().map(|it| it.collection.clone()).unwrap_or_default(),
                 );
                 let placings: Vec<_> = items

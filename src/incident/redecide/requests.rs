@@ -11,7 +11,7 @@ use crate::evidence::{CAPTURE, Captured};
 use crate::incident::records::{self, Grounds, Seen};
 use crate::incident::{Error, Scene};
 use crate::state::Pages;
-use crate::trace::Stored;
+use crate::trace::{Held, LOG, Logs, Stored};
 
 const BATCH: usize = 256;
 /// Calls that were captured together are under the `seq` of the first, which is at most so far back.
@@ -36,8 +36,10 @@ pub struct Requests<'a> {
     scene: &'a Scene,
     batches: mpsc::Receiver<Result<Vec<Recorded>, Error>>,
     progress: &'a mpsc::Sender<Value>,
-    /// The first `seq` that was given, and the end.
-    span: (Option<u64>, u64),
+    /// How many records each log has, by the number of its first.
+    sizes: BTreeMap<u64, u64>,
+    /// The first record that was given of the log that is being read.
+    start: Option<u64>,
     pages: Option<Pages<'a>>,
     ahead: BTreeMap<u64, Captured>,
     read_to: u64,
@@ -50,19 +52,24 @@ impl Scene {
         progress: &'a mpsc::Sender<Value>,
     ) -> Requests<'a> {
         self.gateway.evidence.flush().await;
-        let ((found, batches), end, folder) =
-            (mpsc::channel(4), self.gateway.trace.size(), self.layout.trace());
+        let ((found, batches), end) = (mpsc::channel(4), self.gateway.trace.size());
+        let (folder, hub) = (self.layout.trace(), self.hub.clone());
+        let mut sizes = BTreeMap::from_iter(
+            hub.iter().flat_map(|it| it.folders()).map(|(_, base, size)| (base, size)),
+        );
+        sizes.insert(crate::trace::base_of(&self.gateway.trace.verifier().origin), end);
+        let ends = sizes.clone();
         tokio::task::spawn_blocking(move || {
-            let rest = Stored::open(folder)
-                .map_err(Error::from)
-                .and_then(|it| selection.read(&it, end, &found));
+            let logs = Stored::open(folder).map(|own| crate::incident::logs(own, hub.as_deref()));
+            let rest = logs.map_err(Error::from).and_then(|it| selection.read(&it, &ends, &found));
             let _ = found.blocking_send(rest);
         });
         Requests {
             scene: self,
             batches,
             progress,
-            span: (None, end),
+            sizes,
+            start: None,
             pages: None,
             ahead: BTreeMap::new(),
             read_to: 0,
@@ -102,7 +109,10 @@ impl Requests<'_> {
         let (first, last) =
             (batch.first().map(|it| it.seen.seq), batch.last().map(|it| it.seen.seq));
         let Some((first, last)) = first.zip(last) else { return Ok(Some(batch)) };
-        let (start, store) = (*self.span.0.get_or_insert(first), &*self.scene.store);
+        if self.start.take_if(|start| *start / LOG != first / LOG).is_some() {
+            (self.pages, self.read_to, self.ahead) = Default::default();
+        }
+        let (start, store) = (*self.start.get_or_insert(first), &*self.scene.store);
         let pages = (self.pages).get_or_insert_with(|| {
             store.pages(CAPTURE, Time::now()).after(place(first.saturating_sub(SPREAD)))
         });
@@ -117,8 +127,9 @@ impl Requests<'_> {
         }
         batch.iter_mut().for_each(|it| it.captured = self.ahead.remove(&it.seen.seq));
         self.ahead = self.ahead.split_off(&last);
-        let progress =
-            json!({ "stage": "records", "done": last - start, "total": self.span.1 - start });
+        let total =
+            self.sizes.get(&(start - start % LOG)).map_or(0, |it| it.saturating_sub(start % LOG));
+        let progress = json!({ "stage": "records", "done": last - start, "total": total });
         match self.progress.try_send(json!({ "progress": progress })) {
             Err(mpsc::error::TrySendError::Closed(_)) => Err(given_up()),
             _ => Ok(Some(batch)),
@@ -127,24 +138,29 @@ impl Requests<'_> {
 }
 
 impl Selection {
-    /// Sends all batches but the last.
+    /// Sends all batches but the last. Each is of one log.
     fn read(
         &self,
-        stored: &Stored,
-        end: u64,
+        logs: &Logs,
+        sizes: &BTreeMap<u64, u64>,
         out: &mpsc::Sender<Result<Vec<Recorded>, Error>>,
     ) -> Result<Vec<Recorded>, Error> {
-        let (mut batch, first) = (Vec::new(), stored.first_to_keep(self.since, None)?);
-        records::each(stored.walk_from(first)?, (0, end), |record| {
-            let seen = if record.kind == b"decision" { record.parse()? } else { return Ok(()) };
-            if self.has(&seen) {
-                batch.push(Recorded { seen, grounds: record.grounds()?, captured: None });
-            }
-            match batch.len() {
-                BATCH => out.blocking_send(Ok(std::mem::take(&mut batch))).map_err(|_| given_up()),
-                _ => Ok(()),
-            }
-        })?;
+        let send = |batch: &mut Vec<_>| {
+            out.blocking_send(Ok(std::mem::take(batch))).map_err(|_| given_up())
+        };
+        let mut batch = Vec::new();
+        for Held { stored, base, .. } in logs.all() {
+            send(&mut batch)?;
+            let (first, end) =
+                (stored.first_to_keep(self.since, None)?, sizes.get(base).copied().unwrap_or(0));
+            records::each_of((stored.walk_from(first)?, *base), (0, end), |record| {
+                let seen = if record.kind == b"decision" { record.parse()? } else { return Ok(()) };
+                if self.has(&seen) {
+                    batch.push(Recorded { seen, grounds: record.grounds()?, captured: None });
+                }
+                if batch.len() == BATCH { send(&mut batch) } else { Ok(()) }
+            })?;
+        }
         Ok(batch)
     }
 

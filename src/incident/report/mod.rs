@@ -22,7 +22,7 @@ use crate::call::Name;
 use crate::clock::Time;
 use crate::segment::sha256;
 use crate::session::Containment;
-use crate::trace::{Approver, Handover, Proof, Receipt, Verifier, signers};
+use crate::trace::{Approver, Handover, Held, LOG, Proof, Receipt, Verifier, signers};
 
 const FORMAT: &str = "aegis-report 1";
 /// Of each list.
@@ -112,7 +112,7 @@ impl Scene {
         let plan = Box::pin(self.undo(scope, &Run::preview(receipt))).await?;
         let body = Body::of(scope, &plan, self.gateway.containments.get(scope.root.seq).as_deref());
         let approvals = body.approvals.iter().flat_map(|it| {
-            it.approvers.iter().filter_map(|by| crate::trace::seq_in(&by.record)).chain([it.seq])
+            it.approvers.iter().filter_map(|by| crate::trace::number_in(&by.record)).chain([it.seq])
         });
         let cited = body.timeline.iter().map(|it| it.seq).chain(approvals).collect();
         let (totals, items) = (&body.summary.totals, &body.items);
@@ -142,20 +142,27 @@ impl Scene {
         report: &Report,
         receipt: &Receipt,
     ) -> Result<(String, String), Error> {
-        let cited: BTreeSet<_> = report.cited.iter().copied().chain([receipt.seq()]).collect();
-        let key = self.gateway.trace.verifier().clone();
-        let proved = self.with_trace(move |stored, gateway| {
-            let records = stored.fetch(&cited)?;
-            let proofs = Proof::inclusions(
-                stored,
-                gateway.trace.verifier(),
-                &Vec::from_iter(records.keys().copied()),
-            )?;
-            let each = records.values().zip(proofs).map(|(record, proof)| Proved {
-                record: String::from_utf8_lossy(record).into(),
-                proof: proof.to_string(),
-            });
-            Ok((each.collect(), stored.handovers().to_vec()))
+        let (own, key) = (receipt.number(), self.gateway.trace.verifier().clone());
+        let cited: BTreeSet<_> = report.cited.iter().copied().chain([own]).collect();
+        let proved = self.with_logs(move |logs, gateway| {
+            let (mut proofs, mut handovers) = (Vec::new(), Vec::new());
+            // The node's own log comes last, and so does the record with the digests.
+            for Held { stored, base, .. } in logs.all().iter().rev() {
+                let records =
+                    stored.fetch(&cited.range(*base..base + LOG).map(|it| it - base).collect())?;
+                if records.is_empty() {
+                    continue;
+                }
+                let verifier = gateway.trace.verifier().for_log(base / LOG);
+                let each =
+                    Proof::inclusions(stored, &verifier, &Vec::from_iter(records.keys().copied()))?;
+                proofs.extend(records.values().zip(each).map(|(record, proof)| Proved {
+                    record: String::from_utf8_lossy(record).into(),
+                    proof: proof.to_string(),
+                }));
+                handovers = stored.handovers().to_vec();
+            }
+            Ok((proofs, handovers))
         });
         let (proofs, handovers) = proved.await?;
         let json = serde_json::to_string(&Sealed {
@@ -194,12 +201,15 @@ pub fn verify(text: &str, trusted: &[Verifier]) -> Result<usize, String> {
         sealed.ok_or("it is not a report, or it is damaged, or a later version wrote it")?;
     let signer = trusted
         .iter()
-        .find_map(|key| signers(&sealed.handovers, key).ok()?.pop().filter(|it| *it == sealed.key));
+        .flat_map(|key| [Some(key.clone()), key.for_origin(&sealed.key.origin)])
+        .find_map(|key| {
+            signers(&sealed.handovers, &key?).ok()?.pop().filter(|it| *it == sealed.key)
+        });
     let signer = signer.ok_or("it was signed by another key; after a key's rotation or a restore, check it with the key of its time, or on the node without --key")?;
     for Proved { record, proof } in &sealed.proofs {
-        Proof::parse(proof)
-            .ok_or("a proof is damaged")?
-            .check_record(&signer, record.as_bytes())
+        let proof = Proof::parse(proof).ok_or("a proof is damaged")?;
+        let beside = signer.for_origin(proof.origin());
+        (proof.check_record(beside.as_ref().unwrap_or(&signer), record.as_bytes()))
             .map_err(|fault| fault.to_string())?;
     }
     let own: Value = sealed
@@ -305,7 +315,11 @@ fn chores(
             "See that the sessions it reached have ended; they are not suspended.".into(),
         ),
     ];
-    calls.chain(others.into_iter().filter(|(is_due, _)| *is_due).map(|(_, text)| text)).collect()
+    let gaps = scope.gaps.iter().cloned();
+    calls
+        .chain(gaps)
+        .chain(others.into_iter().filter(|(is_due, _)| *is_due).map(|(_, text)| text))
+        .collect()
 }
 
 fn timeline(scope: &Scope, summary: &Summary<'_>) -> Vec<Moment> {
@@ -324,7 +338,9 @@ fn timeline(scope: &Scope, summary: &Summary<'_>) -> Vec<Moment> {
             moment(effect.last, format!("{agent}: last {} ({})", effect.name(), effect.counts()))
         }));
     }
-    spread.sort_by_key(|it| it.seq);
+    // Records of several logs have no order but their times.
+    let order = |it: &Moment| ((scope.root.seq >= LOG).then_some(it.time), it.seq);
+    spread.sort_by_key(order);
     let operations = scope.operations.iter().rev().take(MAX_LISTED).map(|it| {
         let (by, comment): (&Name, _) =
             (&it.operator, it.comment.as_ref().map(|text| format!(": {text}")));
@@ -333,7 +349,7 @@ fn timeline(scope: &Scope, summary: &Summary<'_>) -> Vec<Moment> {
     let first = moment((scope.root.seq, scope.root.time), scope.root.name());
     let mut all: Vec<_> =
         [first].into_iter().chain(spread.into_iter().take(MAX_LISTED)).chain(operations).collect();
-    all.sort_by_key(|it| it.seq);
+    all.sort_by_key(order);
     all
 }
 

@@ -5,7 +5,7 @@ use super::{Aim, Change};
 use crate::config::Tier;
 use crate::incident::{Error, Scene, Scope};
 use crate::memory::{End, Rework, Version};
-use crate::trace::seq_in;
+use crate::trace::number_in;
 
 pub(super) async fn revert(
     scene: &Scene,
@@ -19,7 +19,7 @@ pub(super) async fn revert(
     let (mut change, mut why) = (Change::Unchanged, None);
     for mut entry in entries.into_iter().filter(|it| it.ended != Some(End::Erased)) {
         let (counts, amended) =
-            (entry.ended != Some(End::Revoked), entry.amended_by.as_deref().and_then(seq_in));
+            (entry.ended != Some(End::Revoked), entry.amended_by.as_deref().and_then(number_in));
         let should_count = match aim {
             Aim::Clean(scope) => {
                 !scope.condemns(case.hash, &entry.provenance)
@@ -28,7 +28,8 @@ pub(super) async fn revert(
             Aim::Snapshot(snapshot, manifest) => {
                 let is_older = match manifest.get(case.hash) {
                     Some(newest) => entry.number <= newest.unsigned_abs(),
-                    None => seq_in(&entry.provenance.record) < Some(snapshot.since),
+                    None if scene.hub.is_some() => entry.provenance.written_at < snapshot.taken,
+                    None => number_in(&entry.provenance.record) < Some(snapshot.since),
                 };
                 is_older && (counts || amended >= Some(snapshot.since))
             }
@@ -68,7 +69,7 @@ pub(super) async fn revert(
 /// Whether a record in scope revoked it, or took that back.
 pub(super) fn was_flipped(version: &Version, scope: &Scope) -> bool {
     let revoked_by = version.revoked_by.as_ref().filter(|_| version.ended == Some(End::Revoked));
-    let mut by = revoked_by.into_iter().chain(&version.amended_by).filter_map(|id| seq_in(id));
+    let mut by = revoked_by.into_iter().chain(&version.amended_by).filter_map(|id| number_in(id));
     version.ended != Some(End::Erased) && by.any(|seq| scope.taint.records.contains(&seq))
 }
 

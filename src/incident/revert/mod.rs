@@ -144,8 +144,12 @@ impl Scene {
         let items = scope.items.iter().map(|(hash, it)| (it.upstream.as_ref(), &**hash));
         let mut plan = self.revert(Aim::Clean(scope), items.collect(), run).await?;
         let is_poison = |it: &crate::memory::Version| scope.taint.has(&it.hash, &it.provenance);
-        plan.dropped =
+        let beyond;
+        (plan.dropped, beyond) =
             self.gateway.memory.drop_scratch(&is_poison, run.apply.then_some(run.receipt)).await?;
+        plan.notes
+            .extend(beyond.map(|what| format!("It does not reach {what}. Containing hides them.")));
+        plan.notes.extend(scope.gaps.iter().cloned());
         plan.notes.extend((plan.dropped > 0).then(|| format!("{} of the deleted are scratch items, or copies of them in checkpoints; those cannot be brought back.", plan.dropped)));
         let is_loose = scope.root.start != Start::Restore
             && !scope.sessions.is_empty()
@@ -207,6 +211,9 @@ impl Scene {
                 }
             }
         }
+        plan.notes.extend(self.gateway.memory.cache_is_stale_for().map(|left| {
+            format!("Redis could not be told, so a log's entries may be read as they were for up to {} s more.", left.as_secs() + 1)
+        }));
         Ok(plan)
     }
 }

@@ -16,7 +16,7 @@ use crate::incident::{Error, Query, Scene, Snapshot};
 use crate::json::Rules;
 use crate::memory::Version;
 use crate::session::Taint;
-use crate::trace::{Stored, seq_in};
+use crate::trace::{Logs, number_in};
 
 pub(super) const GONE: &str = "what it wrote has expired, or was revoked or erased";
 
@@ -45,11 +45,14 @@ impl Scene {
         without: &[Query],
         run: &Run<'_>,
     ) -> Result<Plan, Error> {
+        if self.store.shared().is_some() {
+            return Err(Error::Bad("a fleet's writes have no one order to be replayed in; roll the incident back instead".into()));
+        }
         let snapshot = self.snapshot(snapshot).await?;
         let upstream = Some(snapshot.namespace.clone())
             .filter(|it| !self.gateway.config.memory.contains_key(it));
         let about = snapshot.clone();
-        let mut replay = self.with_trace(move |stored, _| gather(stored, &about)).await?;
+        let mut replay = self.with_logs(move |logs, _| gather(logs, &about)).await?;
         let mut incidents = BTreeSet::new();
         for query in without.iter().chain(&replay.incidents) {
             let scope = self.scope(query, u64::MAX).await?;
@@ -93,16 +96,18 @@ impl Scene {
 }
 
 /// The writes between a snapshot and its newest restore.
-fn gather(stored: &Stored, snapshot: &Snapshot) -> Result<Replay, Error> {
+fn gather(logs: &Logs, snapshot: &Snapshot) -> Result<Replay, Error> {
     let (mut replay, mut open, mut written) = (Replay::default(), BTreeMap::new(), Vec::new());
     let names = [
         format!("Memory::\"{}\"", snapshot.namespace),
         format!("Memory::\"{}/", snapshot.namespace),
     ];
     let memory = memchr::memmem::Finder::new(r#"Memory::\""#);
+    let own =
+        logs.holding(snapshot.since).ok_or_else(|| Error::Absent("its trace is gone".into()))?;
     // A write that was under way as the snapshot was taken has an earlier record.
-    let from = records::walk_to(stored, snapshot.since)?.checkpoint().size;
-    records::each(stored.walk()?, (0, u64::MAX), |record| {
+    let from = records::walk_to(own, snapshot.since)?.checkpoint().size;
+    records::each(logs, (None, u64::MAX), |record| {
         let closes =
             record.kind == b"outcome" && record.call().is_some_and(|call| open.contains_key(&call));
         if !(closes
@@ -130,7 +135,7 @@ fn gather(stored: &Stored, snapshot: &Snapshot) -> Result<Replay, Error> {
                     replay.restore = seen.seq
                 }
             }
-            "incident.rollback" if seen.apply && seen.incident >= Some(stored.first()) => {
+            "incident.rollback" if seen.apply && seen.incident >= Some(own.stored.first()) => {
                 replay.incidents.extend(seen.query.map(|it| *it))
             }
             _ if seen.admitted && is_here && seen.changes_memory() => {
@@ -177,9 +182,12 @@ impl Replay {
 
     /// Whether nobody but the restore, or an earlier replay, has written this since.
     pub fn may_replace(&self, current: &Provenance) -> bool {
-        let is_own =
-            current.restored.as_deref().and_then(seq_in).is_some_and(|seq| self.own.contains(&seq));
-        !current.record.is_empty() && (is_own || seq_in(&current.record) < Some(self.restore))
+        let is_own = current
+            .restored
+            .as_deref()
+            .and_then(number_in)
+            .is_some_and(|seq| self.own.contains(&seq));
+        !current.record.is_empty() && (is_own || number_in(&current.record) < Some(self.restore))
     }
 
     pub async fn judge_native(
@@ -230,7 +238,7 @@ impl Replay {
         let why = match call.decision {
             _ if self.taint.has(hash, by) => Some("it is tainted"),
             // It names the version that it revoked.
-            _ if seq_in(&by.record) != Some(call.seq) => Some(GONE),
+            _ if number_in(&by.record) != Some(call.seq) => Some(GONE),
             Some(Decision::Deny | Decision::ApprovalNeeded) => {
                 Some("only shadow mode let it through")
             }

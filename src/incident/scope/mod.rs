@@ -15,7 +15,7 @@ use crate::clock::Time;
 use crate::gateway::Gateway;
 use crate::memory::Reference;
 use crate::session::Taint;
-use crate::trace::{Approver, Stored, seq_in};
+use crate::trace::{Approver, Logs, number_in};
 use spread::Spread;
 
 /// The operators' actions that write versions.
@@ -57,6 +57,9 @@ pub struct Scope {
     pub operations: Vec<Operation>,
     #[serde(skip)]
     pub caveats: BTreeSet<String>,
+    /// What the hub lacks of the fleet's logs.
+    #[serde(skip)]
+    pub gaps: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -164,15 +167,15 @@ impl Scene {
     /// The record that an incident starts at.
     pub async fn root(&self, query: &Query) -> Result<Root, Error> {
         let query = query.clone();
-        self.with_trace(move |stored, gateway| root(stored, &query, gateway).map(|(root, _)| root))
-            .await
+        self.with_logs(move |logs, gateway| root(logs, &query, gateway).map(|(root, _)| root)).await
     }
 
     /// It takes in the records before `end`.
     pub async fn scope(&self, query: &Query, end: u64) -> Result<Scope, Error> {
         let query = query.clone();
         let mut scope =
-            self.with_trace(move |stored, gateway| follow(stored, query, end, gateway)).await?;
+            self.with_logs(move |logs, gateway| follow(logs, query, end, gateway)).await?;
+        scope.gaps.extend(self.gaps(scope.root.time));
         if scope
             .steps
             .iter()
@@ -187,7 +190,8 @@ impl Scene {
     async fn add_unsettled(&self, scope: &mut Scope) -> Result<(), Error> {
         self.each_known(None, &mut |hash, known| {
             for state in known.possible().filter(|it| {
-                seq_in(&it.provenance.record).is_some_and(|seq| scope.taint.records.contains(&seq))
+                number_in(&it.provenance.record)
+                    .is_some_and(|seq| scope.taint.records.contains(&seq))
             }) {
                 let affected = scope.items.entry(hash.to_owned()).or_default();
                 affected.upstream = Some(known.upstream().into());
@@ -198,32 +202,36 @@ impl Scene {
     }
 }
 
-fn follow(stored: &Stored, query: Query, end: u64, gateway: &Gateway) -> Result<Scope, Error> {
-    let (root, seen) = root(stored, &query, gateway)?;
+fn follow(logs: &Logs, query: Query, end: u64, gateway: &Gateway) -> Result<Scope, Error> {
+    let (root, seen) = root(logs, &query, gateway)?;
     // That a read was withheld is known only from its outcome, when its session has been followed already.
     let mut undelivered = BTreeSet::new();
     loop {
         let mut spread = Spread::new(root.clone(), &seen, query.clone(), gateway, &undelivered);
-        records::each(stored.walk_to(root.seq)?, (root.seq, end), |record| spread.take(record))?;
+        records::each(logs, (Some(root.seq), end), |record| spread.take(record))?;
         let (mut scope, more) = spread.finish();
         if more.is_empty() {
-            if root.start == Start::Unverified && stored.first() > 0 {
+            if let Some(first) = logs.pruned_before().filter(|_| root.start == Start::Unverified) {
                 scope.caveats.insert(format!(
-                    "The trace is pruned before record {}, so earlier reads are not known.",
-                    stored.first()
+                    "The trace is pruned before record {first}, so earlier reads are not known."
                 ));
             }
+            scope.gaps.extend(logs.unread.iter().cloned());
             return Ok(scope);
         }
         undelivered.extend(more);
     }
 }
 
-fn root(stored: &Stored, query: &Query, gateway: &Gateway) -> Result<(Root, Seen), Error> {
+fn root(logs: &Logs, query: &Query, gateway: &Gateway) -> Result<(Root, Seen), Error> {
     if query.since.zip(query.until).is_some_and(|(since, until)| since >= until) {
         return Err(Error::Bad("`since` must be before `until`".into()));
     }
-    if let Some(seq) = query.exclude.last().filter(|seq| **seq >= gateway.trace.size()) {
+    let is_absent = |seq: &&u64| {
+        logs.holding(**seq)
+            .is_none_or(|it| logs.all().len() == 1 && **seq - it.base >= gateway.trace.size())
+    };
+    if let Some(seq) = query.exclude.iter().find(is_absent) {
         return Err(Error::Bad(format!("there is no record {seq} to exclude")));
     }
     let item = query
@@ -233,11 +241,11 @@ fn root(stored: &Stored, query: &Query, gateway: &Gateway) -> Result<(Root, Seen
         .then(|| query.record.parse::<Reference>());
     let item = item.transpose().map_err(|cause| Error::Bad(cause.into()))?;
     let mut seen = match &item {
-        Some(reference) => first_of(stored, reference)?,
-        None => records::named(stored, &query.record)?,
+        Some(reference) => first_of(logs, reference)?,
+        None => records::named(logs, &query.record)?,
     };
     if let Some(call) = seen.call.or(seen.part_of.filter(|_| item.is_none())) {
-        seen = records::named(stored, &call.to_string())?;
+        seen = records::numbered(logs, call)?;
     }
     let seq = seen.seq;
     let start = match &*seen.kind {
@@ -263,7 +271,7 @@ fn root(stored: &Stored, query: &Query, gateway: &Gateway) -> Result<(Root, Seen
     Ok((
         Root {
             seq,
-            record: gateway.trace.id(seq),
+            record: gateway.trace.id_of(seq),
             time,
             start,
             agent_id,
@@ -278,11 +286,11 @@ fn root(stored: &Stored, query: &Query, gateway: &Gateway) -> Result<(Root, Seen
 }
 
 /// The record that wrote a version, or the first that read an unverified one.
-fn first_of(stored: &Stored, reference: &Reference) -> Result<Seen, Error> {
+fn first_of(logs: &Logs, reference: &Reference) -> Result<Seen, Error> {
     let number =
         reference.version.ok_or_else(|| Error::Bad("this reference lacks its version".into()))?;
     let (wanted, mut found) = (short(reference.hash.as_bytes()), None::<Seen>);
-    records::each(stored.walk()?, (0, u64::MAX), |record| {
+    records::each(logs, (None, u64::MAX), |record| {
         if record.hashes().any(|hash| hash == wanted) {
             let seen = record.parse()?;
             let named = if number == 0 { &seen.versions_read } else { &seen.versions_written };

@@ -12,7 +12,7 @@ use crate::config::Callee;
 use crate::gateway::{Gateway, all_sessions};
 use crate::incident::Error;
 use crate::incident::records::{Joined, Seen, short};
-use crate::trace::{Version, seq_in};
+use crate::trace::{Version, number_in};
 
 static TEXTS: LazyLock<[Finder<'_>; 3]> =
     LazyLock::new(|| [r#""callee_session":"#, r#""chain":["#, r#""record":""#].map(Finder::new));
@@ -428,7 +428,7 @@ impl<'a> Spread<'a> {
     }
 
     fn writer_of(&self, version: &Version) -> Option<usize> {
-        *self.writers.get(&seq_in(version.record.as_deref()?)?)?
+        *self.writers.get(&number_in(version.record.as_deref()?)?)?
     }
 
     fn session_of(&self, session: Option<&str>) -> Option<usize> {

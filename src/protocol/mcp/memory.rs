@@ -212,7 +212,7 @@ impl<'a> Conversation<'a> {
                         &server.name,
                         (planned.plan.action == Action::Read).then(Default::default),
                     )
-                    .await,
+                    .await?,
             ),
             Some(_) => None,
         };

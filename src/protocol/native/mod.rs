@@ -80,6 +80,10 @@ pub(super) async fn serve(front: &Front, inbound: Inbound) -> Handled<Response<B
         Ok(route) => route,
         Err((refusal, allowed)) => return refuse(front, inbound, refusal, allowed).await,
     };
+    let memory = &front.gateway.memory;
+    if route.subject().is_none_or(|(_, namespace)| memory.is_scratch(namespace)) {
+        memory.pull_scratch(&inbound.caller).await;
+    }
     let mut native =
         Native { front, inbound, body: Some(Bytes::new()), settings: Vec::new(), job: Job::None };
     let (items, flaw) = match (native.parse(&route).await, route.subject()) {
@@ -306,6 +310,7 @@ impl Target for Native<'_> {
             Job::Session(chore) => chore.apply(front, receipt, exchange).await?.into(),
             Job::None => return Err(input::malformed("the request cannot be read")),
         };
+        front.gateway.memory.push_scratch(&inbound.caller).await;
         // Until now the request has held its share of the memory for bodies.
         drop(inbound);
         exchange.answered(answer.status());

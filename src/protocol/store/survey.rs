@@ -161,7 +161,7 @@ impl Survey<'_> {
                 .is_none_or(|it| surveyor.wants(&resource(it)))
                 .then_some(Json::Null);
             while let Some(from) = start {
-                let (_gate, mut page) = (register.enter(upstream, None).await, Vec::new());
+                let (_gate, mut page) = (register.enter(upstream, None).await?, Vec::new());
                 let visit = &mut |rows: &[Row<'_>]| {
                     page.extend(rows.iter().map(|row| self.present(row, collection)));
                     Ok(())

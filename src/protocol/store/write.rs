@@ -54,7 +54,7 @@ impl Planned {
             adapter.is_serial() || plan.edits().any(|edit| !matches!(edit.select, Select::Key(_)));
         let gate = register
             .enter(&self.upstream, (!is_open).then(|| items.values().map(|it| &*it.hash).collect()))
-            .await;
+            .await?;
         recall(&mut items, gateway).await?;
         let (keeps_undo, mut reach) = (store.undo.is_some(), Reach::default());
         let reads = is_open

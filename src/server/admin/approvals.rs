@@ -80,7 +80,7 @@ impl<'a> View<'a> {
             expires: approval.expires,
             record: &approval.record,
             votes: &approval.votes,
-            used_by: user.and_then(|first| first.seq).map(|seq| gateway.trace.id(seq)),
+            used_by: user.and_then(|first| first.seq).map(|seq| gateway.trace.id_of(seq)),
         }
     }
 }
@@ -151,6 +151,7 @@ impl Selection {
 }
 
 pub(super) async fn list(desk: Desk, Asked(selection): Asked<Selection>) -> Answer {
+    desk.node.gateway.catch_up().await?;
     let (all, most) = (selection.of(&desk)?, limit(selection.limit, usize::MAX)?);
     let passed =
         selection.after.and_then(|id| all.iter().position(|it| it.id == id)).map_or(0, |at| at + 1);
@@ -239,7 +240,7 @@ pub(super) async fn decide(
     comment: Option<&str>,
 ) -> Answer<Arc<Approval>> {
     let (gateway, operator, comment) = (&desk.node.gateway, &desk.operator, desk.comment(comment)?);
-    let turn = gateway.approvals.turn().await;
+    let turn = gateway.approval_turn().await?;
     let approval = gateway.approvals.get(id).ok_or_else(unknown)?;
     let object = describe(&approval, comment.as_deref());
     authorise(desk, &approval, verb(approve), &object).await?;
@@ -256,7 +257,8 @@ pub(super) async fn decide(
         Status::Pending => {}
         Status::Approved if !approve => {
             let used = || Failure(StatusCode::CONFLICT, "it is already used".into());
-            _kept_from_use = Some(gateway.approvals.keep_from_use(&approval).ok_or_else(used)?);
+            _kept_from_use =
+                Some(gateway.approvals.keep_from_use(&approval).await?.ok_or_else(used)?);
         }
         Status::Used
             if gateway

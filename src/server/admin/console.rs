@@ -34,6 +34,7 @@ const FILES: &[(&str, &str)] = embed![
     "memory.js",
     "incident.js",
     "lineage.js",
+    "fleet.js",
     "trace.js"
 ];
 

@@ -124,6 +124,7 @@ pub(super) async fn reset(desk: Desk, Given(named): Given<Named>) -> Answer {
 }
 
 pub(super) async fn budget(desk: Desk) -> Answer {
+    desk.node.gateway.limits.reload_counters().await?;
     answer(desk.node.gateway.limits.standings(Time::now()))
 }
 

@@ -43,7 +43,11 @@ pub(super) struct Asked<T>(pub T);
 impl Desk {
     pub async fn of(node: &Arc<Node>, headers: &HeaderMap) -> Answer<Self> {
         match node.identity.operator(headers).await {
-            Ok(operator) => Ok(Self { node: node.clone(), operator }),
+            Ok(operator) => {
+                // What does not need the store, such as the trace's health, must work without it.
+                let _ = node.gateway.catch_up().await;
+                Ok(Self { node: node.clone(), operator })
+            }
             Err(refusal) => Err(turn_away(node, refusal).await),
         }
     }

@@ -72,6 +72,7 @@ impl Asked {
             (self.record.trim().to_owned(), desk.comment(self.comment.as_deref())?);
         let query =
             Query { record, since: self.since, until: self.until, exclude: self.exclude.clone() };
+        desk.node.scene.gather().await?;
         let incident = desk.node.scene.root(&query).await?.seq;
         let object = json!({ "incident": incident, "query": query, "apply": self.apply, "comment": comment });
         let receipt =
@@ -82,7 +83,7 @@ impl Asked {
 
 impl Opened {
     async fn scope(&self, desk: &Desk) -> Answer<Scope> {
-        Ok(desk.node.scene.scope(&self.query, self.receipt.seq()).await?)
+        Ok(desk.node.scene.scope(&self.query, self.receipt.number()).await?)
     }
 }
 
@@ -92,6 +93,7 @@ pub(super) async fn find(desk: Desk, Given(Sought { value, limit }): Given<Sough
         return Err(Failure::bad("the value is empty"));
     }
     desk.begin(Role::Approver, "trace.find", json!({})).await?;
+    desk.node.scene.gather().await?;
     let (records, total) = desk.node.scene.find(&value, limit.unwrap_or(100)).await?;
     answer(
         json!({ "total": total, "records": Vec::from_iter(records.iter().map(|it| String::from_utf8_lossy(it))) }),
@@ -99,6 +101,7 @@ pub(super) async fn find(desk: Desk, Given(Sought { value, limit }): Given<Sough
 }
 
 pub(super) async fn origin(desk: Desk, Given(Sought { value, limit }): Given<Sought>) -> Answer {
+    desk.node.scene.gather().await?;
     answer(desk.node.scene.origin(value, limit.unwrap_or(20)).await?)
 }
 
@@ -135,7 +138,8 @@ pub(super) async fn contained(desk: Desk) -> Answer {
 /// It needs no record of the incident, which may have been pruned by now.
 pub(super) async fn release(desk: Desk, Given(asked): Given<Asked>) -> Answer {
     let (scene, comment) = (&desk.node.scene, desk.comment(asked.comment.as_deref())?);
-    let named = crate::trace::seq_in(asked.record.trim())
+    scene.check_is_whole()?;
+    let named = crate::trace::number_in(asked.record.trim())
         .filter(|seq| desk.node.gateway.containments.get(*seq).is_some());
     let incident = match named {
         Some(seq) => seq,
@@ -172,6 +176,7 @@ pub(super) async fn erase(desk: Desk, Given(asked): Given<Erasure>) -> Answer {
         ));
     }
     let object = json!({ "by": erased.sort(), "apply": asked.apply, "comment": comment });
+    desk.node.scene.gather().await?;
     let receipt = desk.begin(Role::Admin, "erase", object).await?;
     Ok(run(&desk, Job::Erase(erased), asked.apply, receipt))
 }

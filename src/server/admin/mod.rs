@@ -5,6 +5,7 @@ mod browse;
 mod console;
 mod control;
 mod desk;
+mod fleet;
 mod incident;
 mod memory;
 mod policy;
@@ -76,6 +77,8 @@ fn api(node: Arc<Node>) -> Router {
         )
         .route("/v1/decisions", get(policy::decisions))
         .route("/v1/erase", post(incident::erase))
+        .route("/v1/fleet", get(fleet::list))
+        .route("/v1/fleet/verify", post(fleet::verify))
         .route("/v1/incident/contain", post(incident::contain))
         .route("/v1/incident/contained", get(incident::contained))
         .route("/v1/incident/origin", post(incident::origin))

@@ -58,9 +58,7 @@ pub(super) async fn decisions(desk: Desk, Asked(asked): Asked<Listing>) -> Answe
     let [since, until] = [since, until].map(|it| it.map(|it| it.0));
     let filter = Filter { agent, action, decision, policy, would_block, since, until };
     let page = (before.unwrap_or(u64::MAX), limit(asked.limit, 50)?);
-    let (records, next) = desk
-        .blocking(move |node| Ok(node.tally.page(&filter, page, node.gateway.trace.size())?))
-        .await?;
+    let (records, next) = desk.blocking(move |node| Ok(node.tally.page(filter, page)?)).await?;
     #[derive(serde::Serialize)]
     struct Page<T> {
         records: T,
@@ -139,6 +137,7 @@ impl Past {
         if since.zip(until).is_some_and(|(since, until)| since >= until) {
             return Err(Failure::bad("`since` must be before `until`"));
         }
+        desk.node.scene.gather().await?;
         desk.begin(least, action, json!({ "since": since, "until": until })).await?;
         Ok(Selection { since, until, agent: self.agent.clone(), action: self.action.clone() })
     }

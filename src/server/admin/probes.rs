@@ -43,7 +43,15 @@ impl Feed for Serving {
     }
 
     fn metrics_text(&self) -> String {
-        let (gateway, in_flight) = (&self.node.gateway, self.front.bytes_in_flight());
+        let (gateway, in_flight) =
+            (&self.node.gateway, self.front.as_ref().map_or(0, |it| it.bytes_in_flight()));
+        for (name, health) in self.node.services() {
+            self.metrics()
+                .fleet
+                .up
+                .get_or_create(&[("service", name)])
+                .set((!health.is_down()).into());
+        }
         let levels = Levels {
             in_flight,
             max_in_flight: gateway.config.http.max_in_flight,

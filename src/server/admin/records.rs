@@ -17,7 +17,7 @@ use crate::clock::Time;
 use crate::identity;
 use crate::incident::Error;
 use crate::server::Node;
-use crate::trace::{Fault, Proof, Stored};
+use crate::trace::{Fault, LOG, Proof, Stored};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 
@@ -36,7 +36,7 @@ pub(super) async fn health(desk: Desk) -> Answer {
     desk.blocking(|node| {
         let (gateway, trace) = (&node.gateway, &node.gateway.trace);
         let (metrics, counters, policies) = (&gateway.telemetry.metrics, trace.counters(), gateway.policies.load());
-        let (first, gaps, met) = node.tally.health(trace.size()).unwrap_or_else(|it| (0, Vec::new(), Some(it.to_string())));
+        let (first, gaps, met) = node.tally.own.health(trace.size()).unwrap_or_else(|it| (0, Vec::new(), Some(it.to_string())));
         let damage = node.verified.get().and_then(|it| it.clone().err()).or(met);
         let stored = |part| metrics.disk.bytes.get(&[("part", part)]).map_or(0, |it| it.get());
         answer(json!({
@@ -68,6 +68,11 @@ pub(super) async fn health(desk: Desk) -> Answer {
             "policy_stale": metrics.policy_stale.get() > 0,
             "candidate_version": gateway.candidate.load().as_ref().map(|it| it.version()),
             "candidate_stale": metrics.candidate_stale.get() > 0,
+            "is_hub": node.config.is_hub,
+            "in_fleet": gateway.peers.exist(),
+            "shipped": node.shipper.as_ref().map(|it| it.shipped()),
+            "ship_lag_seconds": node.shipper.as_ref().map(|it| it.lag(trace).as_secs_f64()),
+            "services_down": Vec::from_iter(node.services().iter().filter(|(_, it)| it.is_down()).map(|(name, _)| *name)),
             "approvals_pending": gateway.approvals.pending(Time::now()).len(),
         }))
     })
@@ -83,11 +88,15 @@ pub(super) async fn chain_key(desk: Desk) -> String {
 }
 
 pub(super) async fn proof(Desk { node, .. }: Desk, Path(id): Path<String>) -> Answer<String> {
-    let proof = node.scene.with_trace(move |stored, gateway| {
+    let proof = node.scene.with_logs(move |logs, gateway| {
+        let number = logs.number_of(&id).map_err(Error::Bad)?;
+        let held = logs
+            .holding(number)
+            .ok_or_else(|| Error::Absent(format!("there is no record {number}")))?;
         let proof = Proof::inclusion(
-            stored,
-            gateway.trace.verifier(),
-            stored.seq_of(&id).map_err(Error::Bad)?,
+            &held.stored,
+            &gateway.trace.verifier().for_log(number / LOG),
+            number - held.base,
         );
         proof.map_err(|fault| Error::Absent(fault.to_string()))
     });

@@ -39,6 +39,7 @@ pub(super) async fn list(desk: Desk) -> Answer {
 }
 
 pub(super) async fn create(desk: Desk, Given(Order { namespace, name }): Given<Order>) -> Answer {
+    desk.node.scene.check_is_whole()?;
     let (scene, namespace, name) =
         (&desk.node.scene, namespace.trim(), name.map(|it| it.trim().to_owned()));
     desk.node.config.check_snapshot(namespace)?;
@@ -66,6 +67,7 @@ pub(super) async fn diff(desk: Desk, Given(Pair { from, to }): Given<Pair>) -> A
 }
 
 pub(super) async fn delete(desk: Desk, Given(named): Given<Named>) -> Answer {
+    desk.node.scene.check_is_whole()?;
     let (scene, about) = (&desk.node.scene, desk.node.scene.snapshot(&named.snapshot).await?);
     let object =
         json!({ "snapshot": about.snapshot, "comment": desk.comment(named.comment.as_deref())? });
@@ -76,6 +78,7 @@ pub(super) async fn delete(desk: Desk, Given(named): Given<Named>) -> Answer {
 }
 
 pub(super) async fn restore(desk: Desk, Given(named): Given<Named>) -> Answer {
+    desk.node.scene.check_is_whole()?;
     if !named.without.is_empty() {
         return Err(Failure::bad("only a replay takes `without`"));
     }

@@ -35,6 +35,11 @@ pub(super) struct Rotation {
 }
 
 pub(super) async fn backup(desk: Desk, Given(Order { without_keys }): Given<Order>) -> Answer {
+    if desk.node.embedded().is_none() {
+        return Err(Failure::bad(
+            "a fleet's state and its wrapped keys are in PostgreSQL; back that up",
+        ));
+    }
     desk.begin(Role::Admin, "backup", json!({ "without_keys": without_keys })).await?;
     let mut pieces = backup::start(desk.node.clone(), !without_keys);
     let pieces = futures_util::stream::poll_fn(move |context| pieces.poll_recv(context));
@@ -59,6 +64,11 @@ pub(super) async fn compact(desk: Desk, Given(Tidying { trust_clock }): Given<Ti
 pub(super) async fn rotate(desk: Desk, Given(Rotation { keys }): Given<Rotation>) -> Answer {
     let keys: Vec<_> =
         Purpose::ALL.into_iter().filter(|it| keys.is_empty() || keys.contains(it)).collect();
+    if desk.node.embedded().is_none() {
+        return Err(Failure::bad(
+            "a fleet's keys cannot be rotated; `aegis keys rewrap` changes what wraps them",
+        ));
+    }
     desk.begin(Role::Admin, "keys.rotate", json!({ "keys": keys })).await?;
     let (node, _turn, mut made) = (&desk.node, desk.node.scene.turn.lock().await, Vec::new());
     for purpose in keys {

@@ -50,7 +50,8 @@ pub(super) fn start(node: Arc<Node>, with_keys: bool) -> mpsc::Receiver<io::Resu
             let ledger = length(&node.data.layout.erasures())?;
             // Each log vouches for the other, so they are cut while the journal stands still.
             let (journal, trace) = node
-                .embedded
+                .embedded()
+                .ok_or_else(|| io::Error::other("its state is in a database"))?
                 .end_with(move || gateway.trace.end())
                 .await
                 .map_err(io::Error::other)?;

@@ -90,6 +90,7 @@ impl Restoring<'_> {
     }
 
     async fn make_ready(&self, within: &Layout, ledgers: &[PathBuf]) -> Result<Restored, Problem> {
+        let master = crate::services::master(self.config)?;
         let manifest = check(self.backup, &mut |name, content| put(&within.0.join(name), content))?;
         match (self.keys, within.keys().exists()) {
             (None, true) => {}
@@ -104,7 +105,7 @@ impl Restoring<'_> {
                         &mut File::open(file)?,
                     )
                 };
-                keys::Keys::load(folder)?;
+                keys::Keys::load(folder, master.as_deref())?;
                 let copied = files_in(folder, "")
                     .and_then(|all| all.iter().filter(|it| it.is_file()).try_for_each(copy));
                 copied.map_err(|error| {
@@ -112,12 +113,14 @@ impl Restoring<'_> {
                 })?;
             }
         }
-        let mut data = DataFolder::open(&within.0).map_err(|problem| match self.keys {
-            Some(folder) => Problem::error(format!(
-                "the keys in {} are not those of this backup, or some are missing",
-                folder.display()
-            )),
-            None => problem,
+        let mut data = DataFolder::open(&within.0, master.as_deref(), None).map_err(|problem| {
+            match self.keys {
+                Some(folder) => Problem::error(format!(
+                    "the keys in {} are not those of this backup, or some are missing",
+                    folder.display()
+                )),
+                None => problem,
+            }
         })?;
         let damaged = |fault| Problem::error(format!("the backup's trace is damaged: {fault}"));
         let stored = Stored::open(within.trace()).map_err(damaged)?;
@@ -164,7 +167,7 @@ async fn apply(
             .filter(is_open)
             .map(|it| it.id)
             .collect();
-        gateway.approvals.turn().await.withdraw(&open, &receipt).await?;
+        gateway.approvals.turn().await?.withdraw(&open, &receipt).await?;
         node.scene.withdraw_again(&lines, &receipt).await.map(|()| (lines.len(), open.len()))
     };
     applied.await.map_err(|error| Problem::error(format!("cannot apply the ledger: {error}")))

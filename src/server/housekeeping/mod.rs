@@ -27,11 +27,12 @@ const RETRY_AFTER: Duration = Duration::from_secs(30);
 
 /// Finishes, as far as the node's own data goes, what a stop cut short. All else is done behind.
 pub(super) async fn start(node: &Arc<Node>) {
-    let is_left = node
-        .scene
-        .resume(true)
-        .await
-        .inspect_err(|error| tracing::error!(%error, "cannot finish what a stop cut short"));
+    // In a fleet, only the hub works on incidents and takes snapshots. It needs no hurry to, since it serves no agent.
+    let is_in_charge = node.scene.check_is_whole().is_ok();
+    let resumed =
+        if node.gateway.peers.exist() { Ok(is_in_charge) } else { node.scene.resume(true).await };
+    let is_left =
+        resumed.inspect_err(|error| tracing::error!(%error, "cannot finish what a stop cut short"));
     node.space.make_reserve(&node.gateway.trace);
     node.horizon.advance(&node.gateway);
     if !matches!(is_left, Ok(false)) {
@@ -45,7 +46,7 @@ pub(super) async fn start(node: &Arc<Node>) {
             }
         });
     }
-    for schedule in &node.config.snapshots {
+    for schedule in node.config.snapshots.iter().filter(|_| is_in_charge) {
         let (node, schedule) = (node.clone(), schedule.clone());
         tokio::spawn(async move { follow(&node, &schedule).await });
     }
@@ -60,9 +61,11 @@ pub(super) async fn tidy_now(node: &Arc<Node>) -> Result<Value, Error> {
     let before = [layout.trace(), layout.journal()].map(|it| size(&it));
     node.horizon.advance(&node.gateway);
     retention::prune_trace(node).await?;
-    retention::trim_journal(node).await?;
-    compact(node).await?;
-    node.gateway.memory.sweep_blobs(node.horizon.now()).await?;
+    if node.scene.check_is_whole().is_ok() {
+        retention::trim_journal(node).await?;
+        compact(node).await?;
+        node.gateway.memory.sweep_blobs(node.horizon.now()).await?;
+    }
     let after = [layout.trace(), layout.journal()].map(|it| size(&it));
     Ok(
         json!({ "trace_bytes": [before[0], after[0]], "journal_bytes": [before[1], after[1]], "deletion_paused": node.horizon.is_paused() }),
@@ -129,13 +132,18 @@ async fn keep_tidy(node: &Arc<Node>) {
 async fn tidy_journal(node: &Arc<Node>) -> Result<u64, Error> {
     let (journal, most) =
         (node.data.layout.journal(), node.config.journal.max_bytes.unwrap_or(u64::MAX));
+    if node.scene.check_is_whole().is_err() {
+        return Ok(node.store.purge(node.horizon.now()).await.map(|_| u64::MAX)?);
+    }
     let needed = retention::trim_journal(node).await?;
     let written = [journal.path.join("first"), node.data.layout.node()]
         .iter()
         .find_map(|it| it.metadata().and_then(|it| it.modified()).ok());
     let is_old = written.is_some_and(|time| time.elapsed().is_ok_and(|age| age > COMPACT_EVERY));
     let (stored, slack) = (size(&journal), (node.config.trace.segment_size as u64).min(most / 10));
-    if is_old || stored > (2 * needed).min(most).max(needed + slack) {
+    // A database makes room by itself.
+    if node.embedded().is_some() && (is_old || stored > (2 * needed).min(most).max(needed + slack))
+    {
         compact(node).await?;
     }
     node.gateway.memory.sweep_blobs(node.horizon.now()).await?;

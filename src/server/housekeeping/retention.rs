@@ -16,6 +16,7 @@ pub(super) async fn prune_trace(node: &Arc<Node>) -> Result<(), Error> {
     if settings.retention.is_none() && settings.max_bytes.is_none() {
         return Ok(());
     }
+    let unshipped = node.shipper.as_ref().map_or(u64::MAX, |it| it.needs_from());
     let looked = node.scene.with_trace(move |stored, _| {
         let started = stored.started(stored.segments().last().copied().unwrap_or_default())?;
         // Only whole segments go, so on a quiet gateway one must not stay open for good.
@@ -23,12 +24,10 @@ pub(super) async fn prune_trace(node: &Arc<Node>) -> Result<(), Error> {
             .retention
             .zip(started)
             .is_some_and(|(age, started)| started.after(age / 4) < now);
-        Ok((
-            stored.first(),
-            stored
-                .first_to_keep(settings.retention.map(|age| now.before(age)), settings.max_bytes)?,
-            is_aged,
-        ))
+        let due = stored
+            .first_to_keep(settings.retention.map(|age| now.before(age)), settings.max_bytes)?;
+        let before = stored.segments().iter().rfind(|it| **it <= due.min(unshipped));
+        Ok((stored.first(), before.copied().unwrap_or(stored.first()), is_aged))
     });
     let (first, before, is_aged) = looked.await?;
     if before == first && !is_aged {

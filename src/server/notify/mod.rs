@@ -26,7 +26,7 @@ use crate::call::ApprovalId;
 use crate::clock::Time;
 use crate::config;
 use crate::source::Problem;
-use crate::state::Change;
+use crate::state::{Change, Sort, Turns};
 use crate::trace::Event;
 use crate::upstream::{self, Client, full};
 
@@ -139,6 +139,7 @@ async fn deliver(channel: &dyn Channel, node: &Node) {
     let told: Vec<Told> =
         node.store.read_all(&format!("approval-told/{name}/")).await.unwrap_or_default();
     let mut told: HashMap<_, _> = told.into_iter().map(|Told { id, open }| (id, open)).collect();
+    let turns = Turns::new(node.store.clone(), Sort::Messages);
     let (mut changes, [mut backoff, _]) = (gateway.approvals.changes(), BACKOFF);
     loop {
         told.retain(|id, _| gateway.approvals.get(*id).is_some());
@@ -148,6 +149,19 @@ async fn deliver(channel: &dyn Channel, node: &Node) {
         {
             let status = approval.status(false, Time::now());
             let status = if approval.is_approved() { Status::Approved } else { status };
+            let is_due = match told.get(&approval.id) {
+                None => status == Status::Pending || channel.wants_all(),
+                Some(open) => open.is_some() && status != Status::Pending,
+            };
+            // In a fleet, whoever has the turn first sends it.
+            let mut turn = None;
+            if is_due && gateway.peers.exist() {
+                let key = format!("approval-told/{name}/{}", approval.id);
+                let Ok(own) = turns.take([&*key].into()).await else { continue };
+                let Ok(stored) = node.store.read::<Told>(key).await else { continue };
+                told.extend(stored.map(|Told { id, open }| (id, open)));
+                turn = Some(own);
+            }
             let (sent, status) = match (told.get(&approval.id), status == Status::Pending) {
                 (None, pending) if pending || channel.wants_all() => {
                     (channel.ask(&approval, node).await, Status::Pending)
@@ -178,6 +192,7 @@ async fn deliver(channel: &dyn Channel, node: &Node) {
                     told.insert(approval.id, None);
                 }
                 Err(Undelivered::Later(cause, wait)) => {
+                    drop(turn);
                     gateway.telemetry.metrics.notified(name, "retried");
                     tracing::warn!(channel = name, approval_id = %approval.id, cause, "cannot tell approvers; will try again");
                     tokio::time::sleep(wait.unwrap_or(backoff).clamp(BACKOFF[0], LONGEST_WAIT))

@@ -38,6 +38,7 @@ pub struct Metrics {
     pub(super) logs: Logs,
     pub candidate_stale: Gauge,
     pub disk: Disk,
+    pub fleet: Fleet,
     pub evidence_dropped: Counter,
     pub refusals_summarised: Counter,
     pub policy_stale: Gauge,
@@ -59,6 +60,17 @@ struct TrialLabels {
     agent: Text,
     action: Text,
     source: &'static str,
+}
+
+/// Shipping, the shared servers, and at a hub the other gateways' logs.
+#[derive(Debug, Default)]
+pub struct Fleet {
+    pub up: Family<One, Gauge>,
+    pub degraded: Counter,
+    pub ship_lag: Gauge<f64, AtomicU64>,
+    pub unshipped: Gauge,
+    pub logs: Family<One, Gauge>,
+    pub faults: Family<One, Gauge>,
 }
 
 /// The data folder's volume, and what keeps it from filling.
@@ -149,6 +161,7 @@ impl Metrics {
             logs: Logs::default(),
             candidate_stale: Gauge::default(),
             disk: Disk::default(),
+            fleet: Fleet::default(),
             evidence_dropped: Counter::default(),
             refusals_summarised: Counter::default(),
             policy_stale: Gauge::default(),
@@ -202,6 +215,7 @@ impl Metrics {
             let (agent, action) = (labels.agent.clone(), labels.action.clone());
             self.would_block.get_or_create(&TrialLabels { agent, action, source }).inc();
         }
+        self.fleet.degraded.inc_by(record.degraded.into());
         self.overloaded.inc_by((verdict.code == Code::Overloaded).into());
         for kind in &record.dlp {
             self.findings.get_or_create(&[("kind", kind.0)]).inc();

@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
-use super::{Disk, Levels, Metrics};
+use super::{Disk, Fleet, Levels, Metrics};
 use crate::call::Name;
 use crate::trace::Trace;
 
@@ -156,9 +156,36 @@ impl Metrics {
             self.logs.behind.clone(),
         );
         self.register_storage(&mut all);
+        self.register_fleet(&mut all);
         let mut out = String::new();
         let _ = text::encode(&mut out, &all);
         out
+    }
+
+    fn register_fleet(&self, all: &mut Registry) {
+        let Fleet { up, degraded, ship_lag, unshipped, logs, faults } = &self.fleet;
+        all.register("service_up", "1 while a shared server answers", up.clone());
+        all.register(
+            "degraded",
+            "Calls in shadow mode that went on without the store",
+            degraded.clone(),
+        );
+        all.register(
+            "ship_lag_seconds",
+            "How long the oldest unshipped record has waited",
+            ship_lag.clone(),
+        );
+        all.register(
+            "unshipped_records",
+            "Records that are not in object storage yet",
+            unshipped.clone(),
+        );
+        all.register("fleet_logs", "At a hub, the fleet's logs", logs.clone());
+        all.register(
+            "fleet_faults",
+            "At a hub, the logs that are not what they were",
+            faults.clone(),
+        );
     }
 
     fn register_storage(&self, all: &mut Registry) {

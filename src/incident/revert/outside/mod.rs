@@ -64,7 +64,7 @@ async fn some(
 ) -> Result<(), Error> {
     let (register, upstream) = (&scene.gateway.register, &survey.upstream);
     let (_gate, mut collections) =
-        (register.enter(upstream, None).await, BTreeMap::<_, Vec<_>>::new());
+        (register.enter(upstream, None).await?, BTreeMap::<_, Vec<_>>::new());
     for (hash, known) in hashes.iter().zip(register.known(hashes.iter().copied()).await?) {
         match undo_below(register, hash, known.newest + 1).await? {
             Some(undo) => collections
