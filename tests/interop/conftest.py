@@ -3,20 +3,25 @@
 import http.client
 import json
 import os
+import secrets
 import socket
+import ssl
 import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 TOKEN = "billing-token-0123456789"
 PERMIT = "permit (principal, action, resource);"
+ISSUER = "https://kubernetes.default.svc.cluster.local"
 CONFIG = """
 listen = "127.0.0.1:0"
 admin_listen = "127.0.0.1:0"
@@ -184,3 +189,90 @@ def python_server(*command):
             yield f"http://127.0.0.1:{port}/mcp"
         finally:
             process.kill()
+
+
+class Cluster:
+    def __init__(self, folder, port):
+        self.port, self.ca_file = port, folder / "apiserver.crt"
+        self.admin_token = secrets.token_hex()
+
+    def send(self, method, path, body=None):
+        trust = ssl.create_default_context(cafile=self.ca_file)
+        connection = http.client.HTTPSConnection("127.0.0.1", self.port, timeout=60, context=trust)
+        headers = {
+            "authorization": f"Bearer {self.admin_token}",
+            "content-type": "application/json",
+        }
+        with closing(connection):
+            connection.request(method, path, body and json.dumps(body), headers)
+            reply = connection.getresponse()
+            return reply.status, reply.read()
+
+    def create(self, path, body):
+        status, reply = self.send("POST", f"/api/v1/{path}", body)
+        assert status == 201, reply
+        return json.loads(reply)
+
+    def token(self, account, *audiences):
+        path = f"namespaces/shop/serviceaccounts/{account}/token"
+        return self.create(path, {"spec": {"audiences": audiences}})["status"]["token"]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """A real kube-apiserver with etcd, and no nodes."""
+    folder = tmp_path_factory.mktemp("cluster")
+    port, *etcd_ports = free_ports(3)
+    clients, peers = (f"http://127.0.0.1:{each}" for each in etcd_ports)
+    cluster = Cluster(folder, port)
+    (folder / "users.csv").write_text(f"{cluster.admin_token},admin,1,system:masters\n")
+    (folder / "accounts.key").write_bytes(
+        rsa.generate_private_key(65537, 2048).private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.TraditionalOpenSSL,
+            serialization.NoEncryption(),
+        )
+    )
+    flags = {
+        "etcd": [
+            f"--listen-client-urls={clients}",
+            f"--advertise-client-urls={clients}",
+            f"--listen-peer-urls={peers}",
+            f"--initial-advertise-peer-urls={peers}",
+            f"--initial-cluster=default={peers}",
+        ],
+        "kube-apiserver": [
+            f"--etcd-servers={clients}",
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            f"--secure-port={port}",
+            "--cert-dir=.",
+            "--token-auth-file=users.csv",
+            "--authorization-mode=RBAC",
+            f"--service-account-issuer={ISSUER}",
+            "--service-account-key-file=accounts.key",
+            "--service-account-signing-key-file=accounts.key",
+        ],
+    }
+    log, processes = folder / "log", []
+
+    def ready():
+        assert all(process.poll() is None for process in processes), log.read_text()
+        try:
+            return cluster.send("GET", "/readyz")[0] == 200
+        except OSError:
+            return False
+
+    with ExitStack() as stack:
+        output = stack.enter_context(log.open("w"))
+        for program, arguments in flags.items():
+            command = [Path(os.environ["KUBERNETES"]) / program, *arguments]
+            process = subprocess.Popen(command, cwd=folder, env={}, stdout=output, stderr=output)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        eventually(ready)
+        cluster.create("namespaces", {"metadata": {"name": "shop"}})
+        for account in ("billing", "reports"):
+            cluster.create("namespaces/shop/serviceaccounts", {"metadata": {"name": account}})
+        yield cluster
