@@ -44,8 +44,7 @@ need_cargo_deny() {
 need_mcp_peers() {
   export PEERS=$tools/peers PATH=$tools/node/bin:$PATH
   if [ "$(node -p 'parseInt(process.versions.node)' 2>/dev/null || echo 0)" -lt 22 ]; then
-    command -v micromamba >/dev/null || { echo "install Node 22 or micromamba" >&2; return 1; }
-    micromamba create -y -q -p "$tools/node" -c conda-forge nodejs=22
+    need_conda node node nodejs=22
     hash -r
   fi
   mkdir -p "$PEERS"
@@ -59,12 +58,22 @@ need_mcp_peers() {
   fi
 }
 
-# kube-apiserver and etcd.
-need_kubernetes() {
-  export KUBERNETES=$tools/kubernetes/bin
-  [ -x "$KUBERNETES/kube-apiserver" ] && [ -x "$KUBERNETES/etcd" ] && return
+# need_conda FOLDER PROGRAM PACKAGE...
+need_conda() {
+  [ -x "$tools/$1/bin/$2" ] && return
   command -v micromamba >/dev/null || { echo "install micromamba" >&2; return 1; }
-  micromamba create -y -q -p "$tools/kubernetes" -c conda-forge kubernetes-server=1.34 etcd
+  micromamba create -y -q -p "$tools/$1" -c conda-forge "${@:3}"
+}
+
+need_kubernetes() {
+  export KUBERNETES=$tools/kubernetes/bin PATH=$PATH:$tools/helm/bin
+  need_conda kubernetes kube-apiserver kubernetes-server=1.34 etcd
+  need_conda helm helm kubernetes-helm
+}
+
+need_fleet() {
+  export FLEET=$tools/fleet/bin
+  need_conda fleet postgres postgresql=18 pgvector redis-server minio-server vault
 }
 
 # Chroma, the stores' clients, Playwright and the SDK's frameworks. LangGraph's server pins what they
@@ -83,4 +92,5 @@ need_interop() {
   need_mcp_peers
   need_python_peers
   need_kubernetes
+  need_fleet
 }

@@ -61,12 +61,15 @@ def test_the_gateway_changes_no_result_and_no_error(aegis, store, seed, undo):
 
     store.empty()
     aegis.start(upstream=f"undo = {undo}")
-    agent = aegis.session("writer")
+    agent, in_doubt = aegis.session("writer"), False
     for number, (step, result) in enumerate(zip(steps, expected, strict=True)):
         got = attempt(agent, step)
         told_half_done = number in half_done and got.startswith("raised 502")
         refused_sooner = result.startswith("raised") and is_refused_as_malformed(got)
         if not (told_half_done or refused_sooner):
             assert got == result, f"step {number}: {step}"
-        assert agent.labels() == [], f"step {number}: {step} gave {result}"
+        # A batch that stops between two edits of one item leaves content that no version has.
+        in_doubt |= told_half_done and "may have been" in got
+        fitting = [[], ["unverified"]] if in_doubt else [[]]
+        assert agent.labels() in fitting, f"step {number}: {step} gave {result}"
     assert attempt(store.direct, DUMP) == expected[-1]

@@ -1,0 +1,1 @@
+"""Gateways and a hub on real PostgreSQL, Redis, MinIO and Vault."""
