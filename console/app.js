@@ -6,6 +6,7 @@ import { decisionsPage } from "./decisions.js";
 import { badge, button, empty, field, fill, form, h, input, link } from "./dom.js";
 import { notice, number, problem, select, svg, waiting } from "./dom.js";
 import { explainPage, tryPage } from "./explain.js";
+import { fleetPage } from "./fleet.js";
 import { incidentPage, incidentsPage, originPage } from "./incident.js";
 import { itemPage, memoryPage, quarantinePage } from "./memory.js";
 import { overviewPage } from "./overview.js";
@@ -23,6 +24,7 @@ const SECTIONS = [
   ["memory", "Memory", "M10 3 3 6.5 10 10l7-3.5zM3 10l7 3.5 7-3.5M3 13.5 10 17l7-3.5"],
   ["incidents", "Incidents", "M10 3 2.5 16.5h15zM10 8.5v3.5M10 14.2v.1"],
   ["trace", "Trace health", "M10 2.5 4 5v5c0 3.5 2.5 6 6 7.5 3.5-1.5 6-4 6-7.5V5z"],
+  ["fleet", "Fleet", "M7.5 3h5v4h-5zM2.5 13h5v4h-5zM12.5 13h5v4h-5zM10 7v3M5 13v-3h10v3"],
 ];
 
 /** By an address's first segment: the section, the page for that alone, and the page below it. */
@@ -37,6 +39,7 @@ const PAGES = new Map([
   ["incidents", ["incidents", incidentsPage, incidentPage]],
   ["origin", ["incidents", incidentsPage, originPage]],
   ["trace", ["trace", tracePage]],
+  ["fleet", ["fleet", fleetPage]],
 ]);
 
 const app = document.getElementById("app");

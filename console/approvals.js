@@ -11,6 +11,7 @@ import {
   prose,
   recordLink,
   route,
+  seqOf,
   table,
   tabs,
   toast,
@@ -312,7 +313,7 @@ function argumentsCard(it) {
 }
 
 function particulars(it) {
-  const origin = link(route(["origin", it.record.split(":").pop()]), "What had this session seen?");
+  const origin = link(route(["origin", seqOf(it.record)]), "What had this session seen?");
   return card(
     "Details",
     facts([

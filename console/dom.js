@@ -14,6 +14,8 @@ import { search, session, tokens } from "./api.js";
 const UNSEEN = /((?![ \n\t])[\p{C}\p{Z}\p{DI}\u2800]|(?<=\p{M}{3})\p{M})/u;
 /** Past this many pieces, a text is one node, so that no agent can hang the page. */
 const MAX_PIECES = 20_000;
+/** In a fleet, a record's number is its log's times this, plus its `seq`. */
+export const LOG = 100_000_000_000;
 
 // Elements
 
@@ -133,8 +135,15 @@ export function clock(time, seconds = true) {
 /** @param {string} time RFC 3339, which is also its tooltip. @returns {HTMLElement} */
 export const when = (time) => h("time", { datetime: time, title: time }, clock(time));
 
-/** @param {string | number} record `ORIGIN:SEQ` or `SEQ`. @returns {string} */
-export const seqOf = (record) => String(record).split(":").pop();
+/**
+ * A record's number. In a fleet, its `seq` alone would name a record of the wrong log.
+ * @param {string | number} record `ORIGIN:SEQ`, or a number.
+ * @returns {string}
+ */
+export function seqOf(record) {
+  const [, log, seq] = /^[^/]+\/[^/]+\/(\d+):(\d+)$/.exec(record) ?? [];
+  return log ? String(BigInt(log) * BigInt(LOG) + BigInt(seq)) : String(record).split(":").pop();
+}
 
 /** @param {string} resource Such as `Memory::"notes"`. @returns {string} */
 export const nameOf = (resource) => resource.split('"')[1] ?? resource;

@@ -4,7 +4,7 @@ import { get, post } from "./api.js";
 import { callName, verdict } from "./decisions.js";
 import { badge, brief, card, chips, counted, empty, facts, field, fill, form } from "./dom.js";
 import { h, input, jsonBlock, link, nameOf, notes, paged, prose, recordLink } from "./dom.js";
-import { notice, route, select, seqOf, when } from "./dom.js";
+import { LOG, notice, route, select, seqOf, when } from "./dom.js";
 
 /** The tone, and what a rule does where it applies. */
 const EFFECTS = {
@@ -27,7 +27,7 @@ export async function explainPage({ path: [seq], signal }) {
   const found = await post("v1/policy/explain", { record: seq }, { signal });
   const record = found.record ?? {};
   const follow = (page, text) =>
-    h("a.button", { href: route([page, record.call ?? record.seq]) }, text);
+    h("a.button", { href: route([page, callOf(record) ?? record.seq]) }, text);
   const standIn = `Record ${seq} is about this decision: it is its outcome, a read or a repeat.`;
   const asked =
     found.action === "unknown"
@@ -46,7 +46,7 @@ export async function explainPage({ path: [seq], signal }) {
       "div.columns",
       h(
         "div.stack",
-        String(record.seq) !== seqOf(seq) && notice("info", standIn),
+        record.seq % LOG !== seqOf(seq) % LOG && notice("info", standIn),
         outcome(found),
         rules(found.rules),
       ),
@@ -101,6 +101,11 @@ export async function tryPage({ query, signal }) {
     lead: "See what today's rules would do. Nothing is sent to a tool.",
     body: h("div.columns.flipped", card("A call", question), result),
   };
+}
+
+/** The hub renumbers a record's `seq`, but its `call` still counts within its own log. */
+function callOf({ seq, call }) {
+  return call === undefined ? undefined : seq - (seq % LOG) + (call % LOG);
 }
 
 function outcome({ record, decision, enforced, reason, shadow, candidate, notes: caveats }) {
@@ -177,7 +182,7 @@ function particulars(found, record) {
     ["Action", h("code", found.action)],
     [resource?.startsWith("Memory") ? "Memory" : "Upstream", resource && nameOf(resource)],
     ["Tool", found.tool && h("code", found.tool)],
-    ["Part of", record.call !== undefined && recordLink(record.call)],
+    ["Part of", record.call !== undefined && recordLink(callOf(record))],
     ["Arguments", chips(names.map(brief))],
     ["Session", record.session && h("code", { title: record.session }, brief(record.session))],
     ["Labels", chips(found.labels, "warn")],

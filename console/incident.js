@@ -11,6 +11,8 @@ import { lineage, rootName } from "./lineage.js";
 
 const BACK = ["#/incidents", "Incidents"];
 const FOUND = 500;
+/** How a caveat begins that names what the hub lacks of a log. */
+const GAP = "It is incomplete";
 const SORTS = { memory: "Read from memory", reply: "A tool's reply", caller: "A calling agent" };
 
 /** The tone, what a preview says, what a result says, and the member of the totals. */
@@ -52,7 +54,7 @@ export async function incidentsPage({ signal }) {
     form(
       "filters",
       go("origin"),
-      field("Record number", record),
+      field("Record number or id", record),
       h("button", "What led to it?"),
       button("What followed?", forward),
     ),
@@ -149,6 +151,7 @@ export async function originPage({ path: [record], signal }) {
     ],
     tools: follow(origin.record, `Take #${origin.record} as the cause`),
     body: [
+      origin.caveats.some(isGap) && incomplete("This list", origin.caveats),
       h(
         "div.card",
         total
@@ -157,7 +160,7 @@ export async function originPage({ path: [record], signal }) {
         total > suspects.length &&
           h("p.muted", `The first ${suspects.length} of ${number(total)}.`),
       ),
-      notes(origin.caveats),
+      notes(origin.caveats.filter((it) => !isGap(it))),
     ],
   };
 }
@@ -170,6 +173,7 @@ export async function incidentPage({ path: [record], query, signal }) {
   const asked = { record, since: query.since, until: query.until, exclude };
   const scope = await post("v1/incident/scope", asked, { signal });
   const { root, totals } = scope;
+  const caveats = scope.caveats.filter((it) => !isGap(it));
   const [containing, releasing, state] = [h("div.stack"), h("div.stack"), h("div")];
   const redraw = async () => {
     const all = await get("v1/incident/contained", { signal });
@@ -187,8 +191,9 @@ export async function incidentPage({ path: [record], query, signal }) {
     lead: [`${rootName(root)}, on `, when(root.time), "."],
     tools: state,
     body: [
+      !scope.is_complete && incomplete("This scope", scope.caveats),
       reach(totals),
-      card("Lineage", lineage(scope, signal), notes(scope.caveats), narrowing(asked)),
+      card("Lineage", lineage(scope, signal), notes(caveats), narrowing(asked)),
       card(
         "Put it right",
         h(
@@ -203,9 +208,28 @@ export async function incidentPage({ path: [record], query, signal }) {
   };
 }
 
+function isGap(caveat) {
+  return caveat.startsWith(GAP);
+}
+
+function incomplete(what, caveats) {
+  return h(
+    "section.notice.warn.stack",
+    { "aria-label": "Incomplete" },
+    h(
+      "p",
+      h("strong", `${what} is incomplete. `),
+      "The hub lacks records that may matter, so more may have happened than is shown. ",
+      link("#/fleet", "See the fleet"),
+    ),
+    notes(caveats.filter(isGap).map((it) => it.replace(`${GAP}: `, ""))),
+  );
+}
+
 function records(text) {
   const words = text.split(/[\s,#]+/).filter(Boolean);
-  if (words.every((word) => /^\d{1,15}$/.test(word))) return words.map(Number);
+  const numbers = words.map((it) => (/^(aegis\/.+:)?\d+$/.test(it) ? Number(seqOf(it)) : NaN));
+  if (numbers.every(Number.isSafeInteger)) return numbers;
   throw new Error("Harmless records are given by their numbers, such as 34, 40.");
 }
 

@@ -6,6 +6,8 @@ import { h, notice, number, paged, problem, sentence, table, when } from "./dom.
 
 /** A disk that will be full sooner than this is a trouble. */
 const SOON = 3 * 86400;
+/** So is a record that has waited this many seconds to be shipped. */
+const LATE = 60;
 const VERIFICATIONS = {
   ok: ["good", "Verified", "Checked after the last start"],
   running: ["info", "Checking", "The check is still running"],
@@ -30,6 +32,16 @@ export function troubles(health) {
       "bad",
       "The trace cannot be written",
       "Check the disk. Service returns by itself once it works.",
+    ],
+    health.services_down.length > 0 && [
+      health.services_down.includes("postgres") ? "bad" : "warn",
+      `No answer from ${health.services_down.join(", ")}`,
+      "Run aegis doctor to see why. A server is used again as soon as it answers.",
+    ],
+    health.ship_lag_seconds > LATE && [
+      "warn",
+      `Shipping is ${duration(health.ship_lag_seconds)} behind`,
+      "Check the object store. Calls are refused once a record has waited for max_lag.",
     ],
     full !== null &&
       full < SOON && [
