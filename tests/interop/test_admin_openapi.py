@@ -9,7 +9,9 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 import openapi_spec_validator
-from conftest import PERMIT
+from conftest import PERMIT, eventually
+from fleet.pods import Fleet
+from fleet.servers import Minio, Postgres
 from jsonschema import Draft202012Validator
 from slack_sdk.signature import SignatureVerifier
 
@@ -56,6 +58,7 @@ RULES = """
 unless { context.checks.to_customer && context.input.to == "cus_1" };
 forbid (principal, action == Action::"trial.*", resource);
 """
+OF_A_HUB = {"listLogs", "verifyLogs"}
 NOTHING = "forbid (principal, action, resource);"
 
 
@@ -188,7 +191,35 @@ def test_operations_need_the_role_and_answer_as_the_file_says(gateway, payments)
     call = Client(gateway)
     for part in (pages, approvals, control, memory, incident, snapshots, policy, trace, data):
         part(call)
-    assert call.succeeded == set(OPERATIONS)
+    for name in OF_A_HUB:
+        call(name, status=404)
+    assert call.succeeded == set(OPERATIONS) - OF_A_HUB
+
+
+def test_a_hub_answers_as_the_file_says(tmp_path, payments):
+    with (
+        Postgres() as postgres,
+        Minio() as minio,
+        Fleet(tmp_path, postgres, minio, payments) as fleet,
+    ):
+        fleet.env |= TOKENS
+        fleet.change(operators={f"the-{it}": {"token_env": it, "role": it} for it in TOKENS})
+        pod, hub = fleet.start("serve", "hub")
+        poison = {"record": pod.put("profile/bank", 1).ok().headers["aegis-record"]}
+        hub.has_verified(pod)
+        call = Client(hub)
+        [first] = call("listLogs", limit=1)
+        call("listLogs", all=True, after=first["origin"])
+        assert len(call("verifyLogs")["result"]) == 2
+        call("verifyLogs", body={"origin": pod.origin})
+        call("verifyLogs", body={"origin": "absent"}, status=404)
+        assert call.succeeded == OF_A_HUB
+        assert call("traceHealth")["is_hub"]
+        assert call("listDecisions")["records"]
+        Client(pod)("scopeIncident", body=poison, status=400)
+        pod.kill()
+        eventually(lambda: "lost" in [it["state"] for it in call("listLogs")])
+        assert not call("scopeIncident", body=poison)["is_complete"]
 
 
 def act(call, session, method, path, body=None, status=200):
