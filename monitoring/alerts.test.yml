@@ -243,6 +243,8 @@ tests:
     interval: 1m
     input_series:
       - {series: 'aegis_compactions_total{instance="a"}', values: 3x1570}
+      - {series: 'aegis_compactions_total{instance="fleet"}', values: 3x1570}
+      - {series: 'aegis_service_up{instance="fleet", service="postgres"}', values: 1x1700}
       - {series: 'aegis_compactions_total{instance="b"}', values: 3x1000 4x570}
       - {series: 'aegis_compactions_total{instance="new"}', values: _x1000 0x570}
     alert_rule_test:
@@ -299,3 +301,82 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: The collector takes no log records from a}
+
+  - name: a fleet's servers and shipping
+    interval: 1m
+    input_series:
+      - {series: 'aegis_service_up{instance="a", service="postgres"}', values: 0x20}
+      - {series: 'aegis_service_up{instance="b", service="postgres"}', values: 1x19 0}
+      - {series: 'aegis_service_up{instance="a", service="redis"}', values: 1x19 0}
+      - {series: 'aegis_service_up{instance="b", service="redis"}', values: 0x20}
+      - {series: 'aegis_degraded_total{instance="a"}', values: 0x19 1}
+      - {series: 'aegis_degraded_total{instance="b"}', values: 0 9x19}
+      - {series: 'aegis_ship_lag_seconds{instance="a"}', values: 0+36x20}
+      - {series: 'aegis_ship_lag_seconds{instance="b"}', values: 4x19 70}
+    alert_rule_test:
+      - alertname: AegisDatabaseDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, service: postgres}
+            exp_annotations: {summary: "a cannot reach PostgreSQL, and refuses enforced calls"}
+      - alertname: AegisServiceDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b, service: redis}
+            exp_annotations: {summary: "b cannot reach redis"}
+      - alertname: AegisCallsDegraded
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "Calls in shadow mode on a went on without their labels and uncounted"}
+      - alertname: AegisShippingBehind
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "A record of a has waited 12m 0s to be shipped"}
+      - {alertname: AegisShippingStalled, eval_time: 10m}
+      - alertname: AegisShippingStalled
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: "a is 12m 0s behind in shipping, and refuses calls at max_lag"}
+
+  - name: a faulty log and a newly lost one, but none that was lost long ago or came back
+    interval: 1m
+    input_series:
+      - {series: 'aegis_fleet_faults{job="a", fault="fork"}', values: 0x19 1}
+      - {series: 'aegis_fleet_faults{job="a", fault="cut"}', values: 0x20}
+      - {series: 'aegis_fleet_logs{job="a", state="lost"}', values: 2x9 3x80}
+      - {series: 'aegis_fleet_logs{job="b", state="lost"}', values: 2x90}
+      - {series: 'aegis_fleet_logs{job="b", state="sealed"}', values: 0+1x90}
+      - {series: 'aegis_fleet_logs{job="c", state="lost"}', values: 0x17 1 1 1 0x60}
+    alert_rule_test:
+      - alertname: AegisLogFault
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: a, fault: fork}
+            exp_annotations: {summary: "Shipped logs are not what the hub saw before (fork: 1)"}
+      - alertname: AegisLogLost
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: a}
+            exp_annotations: {summary: "Gateways fell silent without sealing their logs (1 in the last hour)"}
+      - {alertname: AegisLogLost, eval_time: 80m}
+
+  - name: a fleet's one approval queue counts once
+    interval: 1m
+    input_series:
+      - {series: 'aegis_approvals_pending{job="deep", instance="a", agent="billing"}', values: 25x20}
+      - {series: 'aegis_service_up{job="deep", instance="a", service="postgres"}', values: 1x20}
+      - {series: 'aegis_approvals_pending{job="deep", instance="b", agent="billing"}', values: 25x20}
+      - {series: 'aegis_service_up{job="deep", instance="b", service="postgres"}', values: 1x20}
+      - {series: 'aegis_approvals_pending{job="short", instance="a", agent="billing"}', values: 15x20}
+      - {series: 'aegis_service_up{job="short", instance="a", service="postgres"}', values: 1x20}
+      - {series: 'aegis_approvals_pending{job="short", instance="b", agent="billing"}', values: 15x20}
+      - {series: 'aegis_service_up{job="short", instance="b", service="postgres"}', values: 1x20}
+    alert_rule_test:
+      - alertname: AegisApprovalQueueDeep
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: deep, agent: billing}
+            exp_annotations: {summary: "25 approvals of billing are waiting"}

@@ -105,8 +105,13 @@ groups:
         annotations:
           summary: "A tenth of approvals take over 15 minutes"
 
+      # Lone gateways each have a queue. Those of a fleet all report the same one.
       - alert: AegisApprovalQueueDeep
-        expr: sum by (job, agent) (aegis_approvals_pending) > 20
+        expr: |
+          (
+            sum by (job, agent) (aegis_approvals_pending unless on (job, instance) aegis_service_up{service="postgres"})
+            or max by (job, agent) (aegis_approvals_pending)
+          ) > 20
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -161,9 +166,11 @@ groups:
         annotations:
           summary: "A trace commit on {{ $labels.instance }} takes {{ $value | humanizeDuration }} on average"
 
-      # One is due every day.
+      # One is due every day, except in a fleet, which has no journal.
       - alert: AegisCompactionOverdue
-        expr: increase(aegis_compactions_total[26h]) == 0 and aegis_compactions_total offset 26h
+        expr: |
+          increase(aegis_compactions_total[26h]) == 0 and aegis_compactions_total offset 26h
+          unless on (job, instance) aegis_service_up{service="postgres"}
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has not compacted its journal for 26 hours"
@@ -216,3 +223,55 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The collector takes no log records from {{ $labels.instance }}"
+
+  - name: aegis-fleet
+    rules:
+      - alert: AegisDatabaseDown
+        expr: aegis_service_up{service="postgres"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach PostgreSQL, and refuses enforced calls"
+
+      - alert: AegisServiceDown
+        expr: aegis_service_up{service!="postgres"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach {{ $labels.service }}"
+
+      - alert: AegisCallsDegraded
+        expr: increase(aegis_degraded_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls in shadow mode on {{ $labels.instance }} went on without their labels and uncounted"
+
+      - alert: AegisShippingBehind
+        expr: aegis_ship_lag_seconds > 60
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A record of {{ $labels.instance }} has waited {{ $value | humanizeDuration }} to be shipped"
+
+      # Five minutes before the default `max_lag`.
+      - alert: AegisShippingStalled
+        expr: aegis_ship_lag_seconds > 600
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is {{ $value | humanizeDuration }} behind in shipping, and refuses calls at max_lag"
+
+      - alert: AegisLogFault
+        expr: aegis_fleet_faults > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Shipped logs are not what the hub saw before ({{ $labels.fault }}: {{ $value }})"
+
+      # A log whose gateway never returns stays lost, so only a rise counts.
+      - alert: AegisLogLost
+        expr: |
+          max by (job) (aegis_fleet_logs{state="lost"})
+          - min by (job) (min_over_time(aegis_fleet_logs{state="lost"}[1h])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Gateways fell silent without sealing their logs ({{ $value }} in the last hour)"

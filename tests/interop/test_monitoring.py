@@ -1,4 +1,4 @@
-"""monitoring/ in a real Prometheus that scrapes `aegis demo --serve`."""
+"""monitoring/ in a real Prometheus that scrapes `aegis demo --serve`, or a fleet."""
 
 import json
 import math
@@ -13,7 +13,9 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 import yaml
-from conftest import eventually, free_ports
+from conftest import eventually, free_ports, stand_in
+from fleet.pods import Fleet
+from fleet.servers import Minio, Postgres
 
 ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "monitoring/alerts.yml"
@@ -24,6 +26,8 @@ QUERIES = {
     for panel in DASHBOARD["panels"]
     for target in panel.get("targets", [])
 }
+# promtool's tests make up their series, so they would pass with a wrong name or label.
+SELECTORS = {it: it for rule in RULES for it in re.findall(r"aegis_\w+(?:{.*?})?", rule["expr"])}
 # What Grafana puts in place of the variables, with everything selected.
 VARIABLES = {"__range": "21600s", "__rate_interval": "5m"} | {
     it["name"]: it["allValue"] for it in DASHBOARD["templating"]["list"] if "allValue" in it
@@ -32,6 +36,16 @@ VARIABLES = {"__range": "21600s", "__rate_interval": "5m"} | {
 
 def expand(query, **chosen):
     return re.sub(r"\$(\w+)", lambda it: (VARIABLES | chosen)[it[1]], query)
+
+
+def of_a_fleet(queries, wanted=True):
+    """Those that need a series which a lone gateway lacks, or the others."""
+    return {
+        name: expand(query)
+        for name, query in queries.items()
+        if re.search(r"aegis_\w+", query)[0].startswith(("aegis_service_", "aegis_fleet_"))
+        == wanted
+    }
 
 
 class Prometheus:
@@ -77,28 +91,34 @@ def running(command, log, ready, **env):
             process.kill()
 
 
+@contextmanager
+def scraping(folder, *targets):
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(ALERTS)],
+        "scrape_configs": [{"job_name": "aegis", "static_configs": [{"targets": list(targets)}]}],
+    }
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    command = [
+        "prometheus",
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=tsdb",
+        f"--web.listen-address={address}",
+    ]
+    with running(command, folder / "prometheus.log", "Server is ready"):
+        yield Prometheus(address)
+
+
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitoring")
     demo = [os.environ["AEGIS"], "demo", "--serve"]
-    with running(demo, folder / "demo.log", r"http://(\S+)/console/", TMPDIR=folder) as console:
-        config = {
-            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-            "rule_files": [str(ALERTS)],
-            "scrape_configs": [
-                {"job_name": "aegis", "static_configs": [{"targets": [console[1]]}]}
-            ],
-        }
-        (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-        address = f"127.0.0.1:{free_ports(1)[0]}"
-        command = [
-            "prometheus",
-            "--config.file=prometheus.yml",
-            "--storage.tsdb.path=tsdb",
-            f"--web.listen-address={address}",
-        ]
-        with running(command, folder / "prometheus.log", "Server is ready"):
-            yield Prometheus(address)
+    with (
+        running(demo, folder / "demo.log", r"http://(\S+)/console/", TMPDIR=folder) as console,
+        scraping(folder, console[1]) as prometheus,
+    ):
+        yield prometheus
 
 
 def promtool(*arguments):
@@ -121,7 +141,7 @@ def test_each_alert_fires_in_a_test_and_is_in_the_docs():
 
 
 def test_every_dashboard_query_gives_data(prometheus):
-    assert prometheus.lacking({name: expand(query) for name, query in QUERIES.items()}) == []
+    assert prometheus.lacking(of_a_fleet(QUERIES, False)) == []
 
 
 def test_the_dashboard_shows_what_the_demo_did(prometheus):
@@ -149,9 +169,23 @@ def test_each_variable_has_choices(prometheus):
 
 
 def test_every_series_that_an_alert_selects_exists(prometheus):
-    """promtool's tests make up their series, so they would pass with a wrong name or label."""
-    selectors = {it for rule in RULES for it in re.findall(r"aegis_\w+(?:{.*?})?", rule["expr"])}
-    assert prometheus.lacking({it: it for it in selectors}) == []
+    assert prometheus.lacking(of_a_fleet(SELECTORS, False)) == []
+
+
+def test_a_fleet_has_the_other_series_and_its_queue_counts_once(tmp_path):
+    with (
+        Postgres() as postgres,
+        Minio() as minio,
+        stand_in() as tool,
+        Fleet(tmp_path, postgres, minio, tool) as fleet,
+    ):
+        pod, hub = fleet.start("serve", "hub")
+        assert pod.call("pay/refund", {"amount": 900})["approval_id"]
+        with scraping(tmp_path, pod.admin, hub.admin) as prometheus:
+            assert prometheus.lacking(of_a_fleet(QUERIES | SELECTORS)) == []
+            eventually(lambda: prometheus.values("sum(aegis_approvals_pending)") == [2])
+            depth = expand(QUERIES["Approval queue depth: {{agent}} pending"], agent="billing")
+            assert prometheus.values(depth) == [1]
 
 
 def test_the_rules_run_and_the_demos_rule_on_trial_fires_one(prometheus):
