@@ -11,9 +11,9 @@ import sys
 import time
 
 import proxy
-from incident import RECORDS, benches, call, timed, wait_until_idle
 from proxy import free_port, serving
 
+from incident import RECORDS, benches, call, timed, wait_until_idle
 from memory import Bench, Figures, connect, report
 
 SETTINGS = 'mode = "shadow"\nincidents.capture = true\n'

@@ -216,6 +216,7 @@ impl Config {
             is_hub: false,
             warnings,
         };
+        config.objects.check_use(config.bundle.as_ref())?;
         config.check_memory(sections, source)?;
         config.postgres = file
             .postgres

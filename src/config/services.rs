@@ -247,6 +247,30 @@ impl ObjectStoreFile {
     }
 }
 
+impl ObjectStore {
+    pub(super) fn check_use(&self, bundle: Option<&BundleSource>) -> Result<(), Problem> {
+        let feed = bundle
+            .and_then(|it| if let Feed::Object(place, _) = &it.from { Some(place) } else { None });
+        let has_bucket = self
+            .trace
+            .iter()
+            .chain(&self.blobs)
+            .chain(feed)
+            .any(|it| matches!(it, Place::Bucket(_)));
+        if !has_bucket
+            && (self.endpoint.is_some() || self.region.is_some() || self.ca_file.is_some())
+        {
+            let problem = Problem::error(
+                "[object_store] has an `endpoint`, a `region` or a `ca_file`, and nothing is in a bucket",
+            );
+            return Err(
+                problem.help("a bucket is written s3://BUCKET/PREFIX; without that it is a folder")
+            );
+        }
+        Ok(())
+    }
+}
+
 impl KeysFile {
     pub fn compile(self, origin: &Origin<'_>) -> Result<Option<Master>, Problem> {
         let key = origin.secret("master_key", self.master_key_file, self.master_key_env)?;
@@ -337,7 +361,9 @@ impl BundleFile {
 impl Origin<'_> {
     fn place(&self, given: &Spanned<String>) -> Result<Place, Problem> {
         let text = given.get_ref().trim();
-        if !text.contains("://") && !text.is_empty() {
+        let has_scheme = text.contains("://")
+            || ["s3:", "gs:"].iter().any(|it| text.to_ascii_lowercase().starts_with(it));
+        if !has_scheme && !text.is_empty() {
             return Ok(Place::Folder(self.path(text)));
         }
         let is_plain = |url: &Url| {
@@ -359,6 +385,12 @@ impl Origin<'_> {
                 .error(given.span(), "expected s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or a folder");
             problem.help("another server's address goes in `object_store.endpoint`")
         })
+    }
+}
+
+impl Place {
+    pub fn is_missing(&self) -> bool {
+        matches!(self, Self::Folder(path) if !path.exists())
     }
 }
 

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -27,6 +28,8 @@ const AT_ONCE: usize = 16;
 const AUDIT_EVERY: Duration = Duration::from_secs(600);
 /// For the running gateways to ship what they have.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// A request that fails after so long has hung.
+const SLOW: Duration = Duration::from_secs(1);
 /// Of the logs that one answer names as incomplete.
 const MAX_GAPS: usize = 20;
 
@@ -38,6 +41,8 @@ pub struct Hub {
     verifier: Verifier,
     copies: tokio::sync::Mutex<BTreeMap<u64, Copy>>,
     members: ArcSwap<Vec<Member>>,
+    /// The object store has hung in this round, which then asks it nothing more.
+    has_hung: Arc<AtomicBool>,
 }
 
 struct Copy {
@@ -87,8 +92,8 @@ impl Hub {
         folder: PathBuf,
         verifier: Verifier,
     ) -> Self {
-        let (copies, members) = Default::default();
-        Self { postgres, objects: objects.into(), folder, verifier, copies, members }
+        let (copies, members, has_hung) = Default::default();
+        Self { postgres, objects: objects.into(), folder, verifier, copies, members, has_hung }
     }
 
     /// As of the last round.
@@ -133,6 +138,7 @@ impl Hub {
         trace: &Trace,
     ) -> Result<(), Problem> {
         let (mut copies, now) = (self.copies.lock().await, self.postgres.database.now().await?);
+        self.has_hung.store(false, Relaxed);
         let all = Vec::from_iter(all.into_iter().map(|it| (copies.remove(&it.number), it)));
         let each = futures_util::stream::iter(all).map(|(copy, log)| async move {
             let (before, mut copy) = (
@@ -338,7 +344,16 @@ impl Hub {
     ) -> impl Fn(&str) -> Result<Option<bytes::Bytes>, String> + Send + use<> {
         let (objects, origin, runtime) =
             (self.objects.clone(), origin.to_owned(), tokio::runtime::Handle::current());
-        move |name| runtime.block_on(objects.get(&format!("{origin}/{name}")))
+        let has_hung = self.has_hung.clone();
+        move |name| {
+            if has_hung.load(Relaxed) {
+                return Err("the object store does not answer".into());
+            }
+            let (began, got) =
+                (Instant::now(), runtime.block_on(objects.get(&format!("{origin}/{name}"))));
+            has_hung.fetch_or(got.is_err() && began.elapsed() > SLOW, Relaxed);
+            got
+        }
     }
 
     fn folder_of(&self, number: u64) -> Folder {

@@ -75,7 +75,9 @@ impl Shipper {
         let is_overdue = self.lag(trace) > self.max_lag;
         match (trace.set_overdue(is_overdue), is_overdue) {
             (false, true) => {
-                tracing::error!("the trace has not been shipped for `max_lag`; calls get 503")
+                tracing::error!(
+                    "the trace has not been shipped for `max_lag`; enforced calls get 503"
+                )
             }
             (true, false) => tracing::info!("shipping has caught up"),
             _ => {}
@@ -107,16 +109,22 @@ impl Shipper {
         if outbox.is_none() {
             // A disk that was put back to an earlier day must not write over what it shipped since.
             let there = self.objects.get(&name("checkpoint")).await?;
+            let is_empty = there.is_none();
             let there = there.and_then(|note| self.verifier.open(str::from_utf8(&note).ok()?).ok());
             let is_own = |there| {
                 Stored::open(self.folder.clone()).is_ok_and(|it| it.extends(&there) != Some(false))
             };
+            let lacks_some = is_empty || there.as_ref().is_some_and(|it| it.size < self.shipped());
             *is_foreign |= there.is_some_and(|it| !tokio::task::block_in_place(|| is_own(it)));
             if *is_foreign {
                 return Err("other records of this log are shipped already; give the gateway a new data folder".into());
             }
             let opened = tokio::task::block_in_place(|| {
-                Outbox::open(self.folder.clone(), self.verifier.clone())
+                // It may be another place than the last time.
+                if lacks_some {
+                    lock(&self.progress).0 = 0;
+                }
+                Outbox::open(self.folder.clone(), self.verifier.clone(), lacks_some)
             });
             *outbox = Some(opened.map_err(|it| it.to_string())?);
         }

@@ -60,7 +60,7 @@ impl Scene {
                 gateway.containments.put(all, receipt),
                 gateway.suspensions.suspend(suspensions.collect(), receipt)
             );
-            hidden.and(suspended).map_err(|_| Error::Failed("it is contained, but that could not be stored and may not survive a restart; try again".into()))?;
+            hidden.and(suspended).map_err(|_| Error::Failed("it is contained, but that could not be stored, so it holds only at this gateway and may not survive a restart; try again".into()))?;
             self.gather().await?;
             scope = self.scope(query, u64::MAX).await?;
         }

@@ -13,8 +13,8 @@ use super::records::{Joined, each_of, kind_of, numbered, walk_to};
 use crate::clock::Time;
 use crate::trace::{Held, LOG, Logs, Walk, number_in};
 
-static FIELDS: LazyLock<[Finder<'_>; 2]> =
-    LazyLock::new(|| [r#""time":""#, r#""record":""#].map(Finder::new));
+static TIME: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(r#""time":""#));
+static RECORD: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(r#""record":""#));
 
 struct Lane<'a> {
     held: &'a Held,
@@ -60,7 +60,7 @@ pub fn each(
             return Ok(());
         };
         let cited = Vec::from_iter(
-            lines.iter().flat_map(|line| texts(line, &FIELDS[1])).filter_map(number_in),
+            lines.iter().flat_map(|line| texts(line, &RECORD)).filter_map(number_in),
         );
         let mut others = cited
             .into_iter()
@@ -102,8 +102,7 @@ impl Lane<'_> {
             }
         }
         let Some((_, lines)) = self.ahead.front() else { return Ok(false) };
-        let time =
-            lines.first().and_then(|line| texts(line, &FIELDS[0]).next()?.parse::<Time>().ok());
+        let time = lines.first().and_then(|line| texts(line, &TIME).next()?.parse::<Time>().ok());
         self.time = time.map_or(self.time, |it| it.micros() - self.held.skew);
         Ok(true)
     }

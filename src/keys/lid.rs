@@ -142,6 +142,16 @@ impl KeyFiles {
 
     /// Puts them in a folder that has no other keys.
     pub fn write(&self, folder: &Path) -> Result<(), Problem> {
+        // Otherwise whoever can write to the database could choose a new pod's keys.
+        let is_sealed = |(name, text): (&String, &String)| name == FILE || text.starts_with(SEALED);
+        if !(self.0.contains_key(FILE) && self.0.iter().all(is_sealed)) {
+            let problem = Problem::error(
+                "the database has keys that are not wrapped, which no gateway puts there",
+            );
+            return Err(
+                problem.help("find out who changed `aegis_fleet`, and restore it from a backup")
+            );
+        }
         super::make_folder(folder).map_err(|error| failure(folder, &error))?;
         let own = Self::read(folder)?;
         if own.0.iter().any(|(name, text)| name != FILE && self.0.get(name) != Some(text)) {

@@ -83,7 +83,13 @@ impl Tallies {
         filter.until = filter.until.into_iter().chain(before).min();
         let (mut all, mut has_more) = (Vec::new(), false);
         for (tally, base, size) in self.all() {
-            let (page, next) = tally.page(&filter, (u64::MAX, limit), size)?;
+            // A time cannot stand for a place in each log, so each must give a whole page.
+            let (mut page, mut next) = (Vec::new(), Some(u64::MAX));
+            while let Some(before) = next.filter(|_| page.len() < limit) {
+                let (more, end) = tally.page(&filter, (before, limit - page.len()), size)?;
+                page.extend(more);
+                next = end;
+            }
             has_more |= next.is_some();
             all.extend(page.iter().filter_map(|line| {
                 let Place { seq, time } = serde_json::from_str(line.get()).ok()?;

@@ -79,6 +79,7 @@ impl Follower {
                     tokio::task::block_in_place(|| PolicySet::of(&node.config, bundle.written))
             {
                 reload::apply(node, Ok(policies)).await;
+                node.gateway.trace.event(self.taken(bundle.serial));
                 self.current = Some((bundle.serial, text));
             }
         }
@@ -93,11 +94,7 @@ impl Follower {
             }
             let (serial, policies) =
                 self.check(node, &text, least).map_err(|why| (Some(text.clone()), why))?;
-            let event = Event::Bundle {
-                name: self.source.name.clone(),
-                serial: Some(serial),
-                refused: None,
-            };
+            let event = self.taken(serial);
             let stored = async {
                 let receipt =
                     node.gateway.trace.commit_event(event).await.or(Err(Error::Unavailable))?;
@@ -142,6 +139,10 @@ impl Follower {
         Ok(())
     }
 
+    fn taken(&self, serial: u64) -> Event {
+        Event::Bundle { name: self.source.name.clone(), serial: Some(serial), refused: None }
+    }
+
     fn is_current(&self, text: &str) -> bool {
         self.current.as_ref().is_some_and(|(_, own)| own == text)
     }
@@ -170,6 +171,7 @@ impl Follower {
 
 pub async fn fetch(config: &Config, source: &BundleSource) -> Result<String, String> {
     let bytes = match &source.from {
+        Feed::Object(place, _) if place.is_missing() => return Err("it is not there".into()),
         Feed::Object(place, name) => {
             let objects = Objects::new(place, &config.objects).map_err(|it| it.brief())?;
             objects.get(name).await?.ok_or("it is not there")?

@@ -151,7 +151,7 @@ impl Membership {
             mode: config.mode,
             policy_version: gateway.policies.load().version().clone(),
             started: self.started,
-            problems: self.node.problems(),
+            problems: if is_sealed { Vec::new() } else { self.node.problems() },
             shipped: shipper.as_ref().map(|it| it.shipped()),
             records: gateway.trace.size(),
             shipped_as_of,
@@ -206,7 +206,7 @@ impl Node {
         let (trace, metrics) = (&self.gateway.trace, &self.gateway.telemetry.metrics);
         let own = [
             (!trace.is_writable(), "its trace cannot be written"),
-            (trace.holds_back().is_some(), "it refuses calls until its trace is shipped"),
+            (trace.holds_back(), "it refuses calls until its trace is shipped"),
             (metrics.trace_damaged.get() > 0, "its own copy of the trace is damaged"),
             (
                 metrics.policy_stale.get() > 0,

@@ -61,12 +61,10 @@ impl Claims {
         receipt: &Receipt,
     ) -> Result<(), Error> {
         let (key, expires) = (self.key(claim), Time::now().after(KEPT));
-        // Without a record it is known only for as long as it is cached.
-        if !receipt.is_waiver() {
-            self.store.write(Change::put(key.clone(), &origin, Some(expires))?, receipt).await?;
-        }
+        let change = Change::put(key.clone(), &origin, Some(expires))?;
+        // Without a record or a store, it is known only for as long as it is cached.
         self.cache().insert(key, (origin, expires));
-        Ok(())
+        if receipt.is_waiver() { Ok(()) } else { self.store.write(change, receipt).await }
     }
 
     pub async fn release(&self, claim: Claim<'_>, receipt: &Receipt) -> Result<(), Error> {

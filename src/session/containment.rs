@@ -2,13 +2,14 @@
 //! incident that starts at that record, and memory has them all.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 use serde::{Deserialize, Serialize};
 
 use crate::call::{Code, Item, Provenance, Refusal};
 use crate::state::{Change, Error, Store, Topic};
+use crate::sync::lock;
 use crate::trace::{Receipt, number_in};
 
 const PREFIX: &str = Topic::Containments.prefix();
@@ -34,6 +35,8 @@ pub struct Containment {
 pub struct Containments {
     store: Arc<dyn Store>,
     all: ArcSwap<BTreeMap<u64, Arc<Containment>>>,
+    /// Those that could not be stored.
+    unstored: Mutex<BTreeMap<u64, Arc<Containment>>>,
 }
 
 impl Taint {
@@ -59,13 +62,17 @@ impl Taint {
 /// Whoever changes them does so alone.
 impl Containments {
     pub async fn open(store: Arc<dyn Store>) -> Result<Self, Error> {
-        let all = Self { store, all: ArcSwap::default() };
+        let all = Self { store, all: ArcSwap::default(), unstored: Mutex::default() };
         all.reload().await.map(|()| all)
     }
 
     pub async fn reload(&self) -> Result<(), Error> {
         let all: Vec<Arc<Containment>> = self.store.read_all(PREFIX).await?;
-        self.all.store(Arc::new(all.into_iter().map(|it| (it.incident, it)).collect()));
+        let mut all = BTreeMap::from_iter(all.into_iter().map(|it| (it.incident, it)));
+        let mut unstored = lock(&self.unstored);
+        unstored.retain(|incident, _| !all.contains_key(incident));
+        all.extend(unstored.clone());
+        self.all.store(all.into());
         Ok(())
     }
 
@@ -101,15 +108,18 @@ impl Containments {
     pub async fn put(&self, containment: Containment, receipt: &Receipt) -> Result<(), Error> {
         let (change, mut all) =
             (Change::put(key(containment.incident), &containment, None)?, self.copy());
-        all.insert(containment.incident, containment.into());
+        let (incident, containment) = (containment.incident, Arc::new(containment));
+        all.insert(incident, containment.clone());
         self.all.store(all.into());
-        self.store.write(change, receipt).await
+        let stored = self.store.write(change, receipt).await;
+        stored.inspect_err(|_| drop(lock(&self.unstored).insert(incident, containment)))
     }
 
     pub async fn remove(&self, incident: u64, receipt: &Receipt) -> Result<(), Error> {
         self.store.write(Change::delete(key(incident)), receipt).await?;
         let mut all = self.copy();
         all.remove(&incident);
+        lock(&self.unstored).remove(&incident);
         self.all.store(all.into());
         Ok(())
     }

@@ -43,6 +43,8 @@ pub struct Sessions {
     any: AtomicBool,
     /// A fleet has none, since any gateway may add a label.
     cache: Mutex<Recent<String, Kept>>,
+    /// What could not be stored. It counts here, and is stored with the session's next call.
+    unstored: Mutex<Recent<String, Marks>>,
     /// Those who fill the cache for one session take turns, or a slow read could undo a write.
     turns: Turns,
     visits: Visits,
@@ -100,6 +102,7 @@ impl Sessions {
             store,
             retention,
             cache: Mutex::new(Recent::new(CACHED)),
+            unstored: Mutex::new(Recent::new(CACHED)),
             visits: Arc::default(),
             warned: Mutex::default(),
         })
@@ -114,11 +117,35 @@ impl Sessions {
             Some(kept) => kept,
             None => self.load(session).await?.0,
         };
-        Ok(kept.map(|(marks, _)| marks))
+        let mut marks = kept.map(|(marks, _)| marks);
+        if let Some(more) = lock(&self.unstored).get(session) {
+            Arc::make_mut(marks.get_or_insert_default()).add(more);
+        }
+        Ok(marks)
     }
 
     /// Adds to a session's marks, and renews those that it has.
     pub async fn mark(
+        &self,
+        session: &String,
+        more: &Marks,
+        receipt: &Receipt,
+    ) -> Result<(), Error> {
+        let mut all = lock(&self.unstored).get(session).cloned().unwrap_or_default();
+        all.add(more);
+        let stored = self.store_marks(session, &all, receipt).await;
+        let mut unstored = lock(&self.unstored);
+        if stored.is_err() && all != Marks::default() {
+            unstored.remove(session).iter().for_each(|meanwhile| all.add(meanwhile));
+            unstored.insert(session.clone(), all);
+            self.any.store(true, SeqCst);
+        } else if unstored.get(session) == Some(&all) {
+            unstored.remove(session);
+        }
+        stored
+    }
+
+    async fn store_marks(
         &self,
         session: &String,
         more: &Marks,
@@ -155,6 +182,7 @@ impl Sessions {
 
     pub async fn reset(&self, session: &String, receipt: &Receipt) -> Result<(), Error> {
         let (_, _turn) = self.load(session).await?;
+        lock(&self.unstored).remove(session);
         self.change(session, Change::delete([PREFIX, session].concat()), None, receipt).await
     }
 

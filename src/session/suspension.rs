@@ -42,7 +42,8 @@ pub struct Suspension {
 pub struct Suspensions {
     store: Arc<dyn Store>,
     all: ArcSwap<BTreeMap<Suspended, Suspension>>,
-    changing: Mutex<()>,
+    /// Those that could not be stored. Whoever changes any has this lock.
+    unstored: Mutex<BTreeMap<Suspended, Suspension>>,
     changed: Notify,
 }
 
@@ -51,16 +52,19 @@ impl Suspensions {
         let all = Self {
             store,
             all: ArcSwap::default(),
-            changing: Mutex::default(),
+            unstored: Mutex::default(),
             changed: Notify::new(),
         };
         all.reload().await.map(|()| all)
     }
 
     pub async fn reload(&self) -> Result<(), Error> {
-        let _turn = self.changing.lock().await;
+        let mut unstored = self.unstored.lock().await;
         let all: Vec<Suspension> = self.store.read_all(PREFIX).await?;
-        self.all.store(Arc::new(all.into_iter().map(|it| (it.of.clone(), it)).collect()));
+        let mut all = BTreeMap::from_iter(all.into_iter().map(|it| (it.of.clone(), it)));
+        unstored.retain(|of, _| !all.contains_key(of));
+        all.extend(unstored.clone());
+        self.all.store(all.into());
         self.changed.notify_waiters();
         Ok(())
     }
@@ -79,20 +83,21 @@ impl Suspensions {
         suspensions: Vec<Suspension>,
         receipt: &Receipt,
     ) -> Result<(), Error> {
-        let _turn = self.changing.lock().await;
+        let mut unstored = self.unstored.lock().await;
         let changes = suspensions.iter().map(|it| Change::put(key(&it.of), it, None));
         let (changes, mut all) = (changes.collect::<Result<_, _>>()?, self.copy());
-        all.extend(suspensions.into_iter().map(|it| (it.of.clone(), it)));
+        let new = BTreeMap::from_iter(suspensions.into_iter().map(|it| (it.of.clone(), it)));
+        all.extend(new.clone());
         self.all.store(all.into());
         self.changed.notify_waiters();
-        self.store.apply(changes, receipt).await
+        self.store.apply(changes, receipt).await.inspect_err(|_| unstored.extend(new))
     }
 
     pub async fn resume(&self, these: &[Suspended], receipt: &Receipt) -> Result<(), Error> {
-        let _turn = self.changing.lock().await;
+        let mut unstored = self.unstored.lock().await;
         self.store.apply(these.iter().map(|of| Change::delete(key(of))).collect(), receipt).await?;
         let mut all = self.copy();
-        these.iter().for_each(|of| drop(all.remove(of)));
+        these.iter().for_each(|of| drop((all.remove(of), unstored.remove(of))));
         self.all.store(all.into());
         Ok(())
     }

@@ -16,7 +16,7 @@ const STRIPES: u16 = 4096;
 
 #[async_trait]
 pub trait Shared: Send + Sync + Debug {
-    /// It did not answer the last time that it was asked for the editions. All else then fails at once.
+    /// It has failed, and has not given the editions since. All else then fails at once.
     fn is_down(&self) -> bool;
 
     async fn editions(&self) -> Result<Editions, Error>;

@@ -21,11 +21,11 @@ pub(super) struct Gap {
 }
 
 impl Trace {
-    /// Like `commit`, for a call in shadow mode or a handle that it opens. If the config says so and
-    /// the trace fails, the receipt is a waiver, which sends a call on and changes no state.
+    /// Like `commit`, for a call in shadow mode or a handle that it opens, which late shipping does not stop.
+    /// If the config says so and the trace fails, the receipt is a waiver, which sends a call on and changes no state.
     pub async fn commit_in_shadow(&self, record: &DecisionRecord) -> Result<Receipt, Refusal> {
         if !self.may_be_waived {
-            return self.commit(record).await;
+            return self.commit_decision(record).await;
         }
         // The opening of a handle is part of a call that is counted already.
         if record.call == Some(Receipt::WAIVED) {
@@ -51,8 +51,8 @@ impl Trace {
 
     /// Records the gap, if there is one and it is over or the gateway `is_stopping`.
     pub fn record_gap(&self, is_stopping: bool) {
-        let Some(Gap { since, until, calls }) = lock(&self.gap)
-            .take_if(|_| is_stopping || (self.is_writable() && self.holds_back().is_none()))
+        let Some(Gap { since, until, calls }) =
+            lock(&self.gap).take_if(|_| is_stopping || (self.is_writable() && !self.is_full()))
         else {
             return;
         };

@@ -78,7 +78,7 @@ impl Mirror {
             to.map_err(|error| Mismatch::Damaged(format!("its checkpoint is bad: {error}")))?;
         if to.size < least {
             return Err(Mismatch::Cut(format!(
-                "its checkpoint covers {} records, and it had {least}",
+                "its checkpoint has the size {}, and it had {least}",
                 to.size
             )));
         }

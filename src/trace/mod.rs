@@ -140,12 +140,18 @@ impl Trace {
 
     /// Returns once the record is on disk under a signed checkpoint.
     pub async fn commit(&self, record: &DecisionRecord) -> Result<Receipt, Refusal> {
-        self.commit_as(
-            "decision",
-            record,
-            if record.admitted { Effect::Opens } else { Effect::None },
-        )
-        .await
+        if self.shared.is_overdue.load(Ordering::Relaxed) {
+            self.shared.counters.refused.fetch_add(1, Ordering::Relaxed);
+            let reason =
+                "the trace has not been shipped for longer than `max_lag`, so nothing was done";
+            return Err(Refusal::new(Code::TraceUnavailable, reason));
+        }
+        self.commit_decision(record).await
+    }
+
+    async fn commit_decision(&self, record: &DecisionRecord) -> Result<Receipt, Refusal> {
+        let effect = if record.admitted { Effect::Opens } else { Effect::None };
+        self.commit_as("decision", record, effect).await
     }
 
     pub async fn commit_operation(&self, record: &OperatorRecord) -> Result<Receipt, Refusal> {
@@ -190,7 +196,9 @@ impl Trace {
         let queue = &self.shared.queue;
         if queue.is_stuck(self.timeout) || (kind == "decision" && self.is_rationed()) {
             return Err(unavailable());
-        } else if let Some(reason) = self.holds_back().filter(|_| kind == "decision") {
+        } else if kind == "decision" && self.is_full() {
+            let reason =
+                "the trace is full, so nothing was done; the gateway needs a new data folder";
             return Err(Refusal::new(Code::TraceUnavailable, reason));
         }
         if queue.push(Entry { record, effect, waiter: Some(waiter) }).ok_or_else(unavailable)? {
@@ -289,18 +297,14 @@ impl Trace {
         self.shared.is_overdue.swap(is_overdue, Ordering::Relaxed)
     }
 
-    /// Why it takes no decision, although it could be written.
-    pub fn holds_back(&self) -> Option<&'static str> {
-        // The rest is for outcomes and operators.
-        let is_full = self.shared.counters.records.load(Ordering::Relaxed) > LOG - LOG / 1000;
-        match self.shared.is_overdue.load(Ordering::Relaxed) {
-            true => Some(
-                "the trace has not been shipped for longer than `max_lag`, so nothing was done",
-            ),
-            false => is_full.then_some(
-                "the trace is full, so nothing was done; the gateway needs a new data folder",
-            ),
-        }
+    /// Whether it refuses enforced calls, although it could be written.
+    pub fn holds_back(&self) -> bool {
+        self.shared.is_overdue.load(Ordering::Relaxed) || self.is_full()
+    }
+
+    /// The rest of its numbers are for outcomes and operators.
+    fn is_full(&self) -> bool {
+        self.shared.counters.records.load(Ordering::Relaxed) > LOG - LOG / 1000
     }
 
     pub fn counters(&self) -> &Counters {

@@ -36,9 +36,11 @@ pub struct Shipment {
 }
 
 impl Outbox {
-    pub fn open(folder: Folder, verifier: Verifier) -> Result<Self, Fault> {
+    /// `afresh` ships all that the trace has, whatever was shipped before.
+    pub fn open(folder: Folder, verifier: Verifier, afresh: bool) -> Result<Self, Fault> {
         let stored = Stored::open(folder.clone())?;
-        let saved = saved(&folder, &verifier).filter(|it| it.tree.size() >= stored.first());
+        let saved =
+            saved(&folder, &verifier).filter(|it| !afresh && it.tree.size() >= stored.first());
         let (is_new, tiler) = (saved.is_none(), saved.map_or_else(|| edge(&stored), Ok)?);
         Ok(Self {
             packer: Packer::resume(&stored, tiler)?,

@@ -31,6 +31,19 @@ fn what_is_shipped_verifies_across_a_crash_a_new_key_and_a_stop() {
 }
 
 #[test]
+fn another_place_gets_the_whole_trace() {
+    let mut gateway = Gateway::start(SHIP, &[PERMIT_ALL]);
+    (0..3).for_each(|_| drop(at_once(50, |_| gateway.request("GET /web/a"))));
+    gateway.stop();
+    gateway.write("aegis.toml", gateway.read("aegis.toml").replace("bucket", "other"));
+    gateway.run();
+    gateway.stop();
+    let verified =
+        gateway.output(&format!("trace verify {}", shipped(&gateway).replace("bucket", "other")));
+    assert_has(verified, &format!("{} records", gateway.records().len()));
+}
+
+#[test]
 fn a_pruned_trace_ships_from_its_edge() {
     let mut gateway = Gateway::start(
         "trace = { segment_size = \"16KiB\", max_bytes = \"1150KiB\" }",
@@ -113,6 +126,11 @@ fn a_fleets_config_says_what_it_lacks() {
         ("postgres = { url_env = \"URL\" }".to_owned(), "must be wrapped"),
         ("redis = { url_env = \"URL\" }".into(), "needs [postgres]"),
         ("object_store.trace = \"https://example.com/a\"".into(), "expected s3://"),
+        ("object_store.trace = \"s3:/trace/prod\"".into(), "expected s3://"),
+        (
+            "object_store = { trace = \"trace/prod\", region = \"x\" }".into(),
+            "nothing is in a bucket",
+        ),
         ("object_store = { ship_every = \"1m\", max_lag = \"1m\" }".into(), "at least twice"),
         ([database, "memory.files.tier = \"blob\""].concat(), "one gateway's disk"),
     ] {

@@ -104,7 +104,8 @@ class Helm:
 
     def run(self, *arguments, values=None):
         command, text = ["helm", *arguments], json.dumps(values)
-        return subprocess.run(command, input=text, env=self.env, capture_output=True, text=True)
+        said = {"capture_output": True, "text": True}
+        return subprocess.run(command, input=text, env=self.env, check=False, **said)
 
     def template(self, values, release="billing"):
         chart = "example-agent" if "aegis" in values else "aegis"

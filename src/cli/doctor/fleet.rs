@@ -32,6 +32,16 @@ impl Chart {
             }
         }
         for place in config.objects.trace.iter().chain(&config.objects.blobs) {
+            if place.is_missing() {
+                let fix = "mount it; for a bucket, write s3://BUCKET/PREFIX";
+                self.add(
+                    Status::Warn,
+                    "objects",
+                    format!("the folder {place} is not there, so a start will make it"),
+                    fix,
+                );
+                continue;
+            }
             match async {
                 Objects::new(place, &config.objects).map_err(|it| it.brief())?.probe().await
             }
@@ -65,7 +75,7 @@ impl Chart {
             {
                 Ok((serial, set)) => self.ok(
                     "bundle",
-                    format!("serial {serial} is signed, and has the version {}", set.version()),
+                    format!("serial {serial} is signed, and has the version {}; a gateway takes it unless it has had a later serial", set.version()),
                 ),
                 Err(cause) => self.add(
                     Status::Fail,

@@ -126,22 +126,17 @@ impl Target for Passage<'_> {
 
         exchange.answered(response.status().as_u16());
         let issued = mirror::session(response.headers());
-        match (&session, &issued) {
+        let claimed = match (&session, &issued) {
             (None, Some(id)) if response.status().is_success() => {
-                front
-                    .claims
-                    .grant(
-                        server.claim("session", caller, id),
-                        subject.tool.clone().into(),
-                        receipt,
-                    )
-                    .await?;
+                let claim = server.claim("session", caller, id);
+                front.claims.grant(claim, subject.tool.clone().into(), receipt).await
             }
             (Some(id), _) if method == Method::DELETE && response.status().is_success() => {
-                front.claims.release(server.claim("session", caller, id), receipt).await?
+                front.claims.release(server.claim("session", caller, id), receipt).await
             }
-            _ => {}
-        }
+            _ => Ok(()),
+        };
+        exchange.unless_shadow(claimed.map_err(Refusal::from))?;
         let listens = method == Method::GET || &*subject.tool.judged == "subscriptions/listen";
         let terms = match listens {
             true => Terms {

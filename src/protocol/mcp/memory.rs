@@ -205,15 +205,11 @@ impl<'a> Conversation<'a> {
         let pending = exchange.unless_shadow(pending)?;
         let _gate = match pending {
             // Even a write of nothing has the server save its file.
-            None => Some(
-                gateway
-                    .register
-                    .enter(
-                        &server.name,
-                        (planned.plan.action == Action::Read).then(Default::default),
-                    )
-                    .await?,
-            ),
+            None => {
+                let items = (planned.plan.action == Action::Read).then(Default::default);
+                let gate = gateway.register.enter(&server.name, items).await;
+                exchange.unless_shadow(gate.map(Some).map_err(Refusal::from))?
+            }
             Some(_) => None,
         };
         if planned.plan.action == Action::Read {

@@ -165,7 +165,7 @@ impl Returns {
         let mut edits = Vec::from_iter(listing.and_then(|first_page| {
             self.server.filter_tools(message, first_page, self.session.as_deref(), exchange)
         }));
-        edits.extend(self.own_tasks(message, asked, exchange).await?);
+        edits.extend(exchange.unless_shadow(self.own_tasks(message, asked, exchange).await)?);
         let opened: Vec<_> =
             asked.iter().flat_map(|asked| asked.origin.opened.iter().cloned()).collect();
         exchange.expect_back(&opened).await?;

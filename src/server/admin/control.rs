@@ -80,7 +80,7 @@ pub(super) async fn suspend(desk: Desk, Given(named): Given<Named>) -> Answer {
     let suspension =
         Suspension { of, since: Time::now(), operator, comment, record, incident: None };
     desk.node.gateway.suspensions.suspend(vec![suspension.clone()], &receipt).await.map_err(|_| {
-        let why = "it is suspended, but that could not be stored and may not survive a restart; try again";
+        let why = "it is suspended, but that could not be stored, so it holds only at this gateway and may not survive a restart; try again";
         Failure(http::StatusCode::SERVICE_UNAVAILABLE, why.into())
     })?;
     answer(suspension)

@@ -9,6 +9,7 @@ mod tests;
 mod vectors;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use deadpool_postgres::{Manager, Object, Pool};
@@ -33,15 +34,23 @@ const LONG: Duration = Duration::from_secs(1800);
 type Values<'a> = &'a [&'a (dyn ToSql + Sync)];
 
 /// A database, before there are keys to read it with.
-#[derive(Debug)]
 pub struct Database {
     pool: Pool,
     /// Connections that hold locks.
     lockers: Pool,
     /// The one of them that all share whose locks are free. It also asks for the editions.
     common: tokio::sync::Mutex<Option<Arc<Object>>>,
+    tls: MakeRustlsConnect,
     timeout: Duration,
+    /// A commit hung, as when a synchronous standby is gone. It is down until it takes a write.
+    is_stuck: AtomicBool,
     pub health: Health,
+}
+
+impl std::fmt::Debug for Database {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.health.fmt(f)
+    }
 }
 
 /// Why a statement has no result. It quotes no value.
@@ -63,8 +72,13 @@ impl Database {
             .replace("sslmode=verify-full", "sslmode=require")
             .replace("sslmode=verify-ca", "sslmode=require");
         let mut link: tokio_postgres::Config = url.parse().map_err(|error| {
-            Problem::error(format!("the URL of [postgres] is not valid: {}", describe(&error)))
-                .help("write postgres://USER:PASSWORD@HOST:PORT/DATABASE; an authority goes in `ca_file`")
+            // The parser quotes what it does not know, which may be the password.
+            let cause =
+                Some(describe(&error)).filter(|it| it.contains("`ssl") && !it.contains('@'));
+            let cause = cause.map(|it| format!(": {it}")).unwrap_or_default();
+            Problem::error(format!("the URL of [postgres] is not valid{cause}")).help(
+                "write postgres://USER:PASSWORD@HOST:PORT/DATABASE; an authority goes in `ca_file`",
+            )
         })?;
         let is_near = |host: &Host| match host {
             Host::Tcp(name) => {
@@ -73,6 +87,8 @@ impl Database {
             }
             Host::Unix(_) => true,
         };
+        let is_near = link.get_hosts().iter().all(is_near)
+            && link.get_hostaddrs().iter().all(|it| it.is_loopback());
         let roots = match (link.get_ssl_mode(), settings.ca_file.as_deref()) {
             (SslMode::Disable, Some(_)) => {
                 return Err(Problem::error(
@@ -80,7 +96,7 @@ impl Database {
                 ));
             }
             (SslMode::Disable, None) => Roots::None,
-            (SslMode::Prefer, None) if link.get_hosts().iter().all(is_near) => Roots::None,
+            (SslMode::Prefer, None) if is_near => Roots::None,
             (_, file) => file.map_or(Roots::System, Roots::File),
         };
         link.ssl_mode(if matches!(roots, Roots::None) {
@@ -108,7 +124,9 @@ impl Database {
             pool: pool(r"-c default_transaction_isolation=read\ committed", settings.pool)?,
             lockers: pool(locks::OPTIONS, settings.pool + 1)?,
             common: None.into(),
+            tls,
             timeout: settings.timeout,
+            is_stuck: false.into(),
             health: Health::new("postgres"),
         }))
     }
@@ -138,7 +156,10 @@ impl Database {
         let connection = self.connection(&self.pool).await?;
         let rows = run(&connection, timeout, statement, values).await;
         if let Err(Setback::Lost(_) | Setback::Unsent(_)) = rows {
-            drop(Object::take(connection));
+            // A backend that waits for a standby does not notice that its client has gone.
+            let (backend, tls) = (Object::take(connection).cancel_token(), self.tls.clone());
+            let cancel = async move { backend.cancel_query(tls).await };
+            tokio::spawn(tokio::time::timeout(self.timeout, cancel));
         }
         rows
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -144,6 +145,8 @@ impl Postgres {
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
         }
+        database.is_stuck.store(true, Relaxed);
+        database.health.note(Some("a commit did not end; is its synchronous standby there?"));
         Err(Error::Unsure)
     }
 }
@@ -229,6 +232,12 @@ impl Shared for Postgres {
     }
 
     async fn editions(&self) -> Result<Editions, Error> {
+        let database = &self.database;
+        if database.is_stuck.load(Relaxed) {
+            let operation = rand::random_range(1..i64::MAX);
+            database.query_anyway(database.timeout, SETTLE, &[&operation]).await?;
+            database.is_stuck.store(false, Relaxed);
+        }
         let rows = self.database.on_common("select topic, edition from aegis_editions", &[]).await;
         self.database.health.note(rows.as_ref().err().map(Setback::cause));
         let mut editions = Editions::default();

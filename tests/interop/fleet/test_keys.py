@@ -1,5 +1,7 @@
 """A fleet's keys: who gets them, who is refused, and what wraps them."""
 
+import json
+
 from .pods import MASTER
 
 
@@ -29,6 +31,14 @@ def test_foreign_keys_and_a_wrong_master_are_refused(own, fleet):
     assert "the database is empty" in pod.refusal()
     pod.env["DATABASE"] = own.database
     assert pod.start().get("profile/plan")["value"] == "pro"
+
+
+def test_keys_that_are_not_wrapped_are_not_taken_from_the_database(own):
+    own.pod().start().stop()
+    lone = own.pod(keys=None, postgres=None, object_store=None).start()
+    plain = json.dumps({file.name: file.read_text() for file in lone.data.glob("keys/*.key")})
+    own.sql(f"update aegis_fleet set keys = $${plain}$$")
+    assert "not wrapped" in own.pod().refusal()
 
 
 def test_a_master_key_gives_way_to_vault_and_rewrap_follows_a_rotation(own, vault):

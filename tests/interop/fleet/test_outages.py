@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from itertools import count
 
 import pytest
-from conftest import eventually
+from conftest import Payments, eventually, stand_in
 
 from .pods import together
+from .servers import Postgres
 
 
 class Load:
@@ -176,6 +177,64 @@ def test_a_hung_postgres_counts_as_down(own, postgres):
         assert pod.probe("/readyz")[0] == 200
     eventually(lambda: pod.put("profile/before", 2).status == 200)
     assert [it["degraded"] for it in pod.rows("trace", "list", "--agent", "scout")] == [True]
+
+
+def test_without_its_synchronous_standby_postgres_counts_as_down(own):
+    def standby(name):
+        server.sql(f"alter system set synchronous_standby_names = '{name}'")
+        server.sql("select pg_reload_conf()")
+
+    with Postgres() as server:
+        pod = own.pod(env={"DATABASE": server.fresh()}, postgres={"timeout": "1s"})
+        eventually(pod.launch)
+        standby("gone")
+        eventually(lambda: pod.put("profile/a", 1).status == 503 and not pod.is_up("postgres"))
+        pod.call("pay/search", agent="scout").ok()
+        assert pod.call("pay/search").status == 503
+        waiting = "select pid from pg_stat_activity where wait_event = 'SyncRep'"
+        first = set(eventually(lambda: server.sql(waiting).split()))
+        eventually(lambda: first.isdisjoint(server.sql(waiting).split()))
+        standby("")
+        eventually(lambda: pod.call("pay/search").status == 200)
+
+
+class Greeter(Payments):
+    def do_POST(self):
+        self.body()
+        reply = b'{"jsonrpc":"2.0","id":1,"result":{"content":[]}}'
+        self.send_response(200)
+        self.send_header("content-type", "application/json")
+        self.send_header("content-length", str(len(reply)))
+        self.send_header("mcp-session-id", "one")
+        self.end_headers()
+        self.wfile.write(reply)
+
+
+def test_what_happens_without_postgres_is_not_forgotten(own, postgres):
+    def mcp(path, method, params, **headers):
+        message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        return pod.call(path, message, agent="scout", **headers).ok()
+
+    with stand_in(Greeter) as server:
+        chat = {"kind": "mcp", "url": server.url}
+        graph = chat | {"kind": "mcp-memory"}
+        own.change(upstreams={"web": {"mode": "shadow"}, "chat": chat, "graph": graph})
+        pod, other = own.start("serve", "serve")
+        with away(postgres, "stop"):
+            eventually(lambda: not pod.is_up("postgres"))
+            mcp("chat", "initialize", {"protocolVersion": "2025-06-18"})
+            mcp("chat", "tools/call", {"name": "say"}, mcp_session_id="one")
+            mcp("graph", "tools/call", {"name": "read_graph", "arguments": {}})
+            pod.call("web/page", session="read").ok()
+            assert "only at this gateway" in pod.run("suspend", "--agent", "support").stderr
+    for gateway in pod, other:
+        eventually(lambda gateway=gateway: gateway.call("pay/payout").status == 200)
+    assert pod.call("pay/payout", session="read").status == 403
+    pod.call("pay/search", session="read").ok()
+    assert other.call("pay/payout", session="read").status == 403
+    other.cli("suspend", "--agent", "scout")
+    eventually(lambda: pod.call("pay/payout", agent="scout").status == 403)
+    assert pod.call("pay/payout", agent="support").status == 403
 
 
 def test_a_hung_redis_counts_as_down_and_an_erasure_says_so(own, redis):

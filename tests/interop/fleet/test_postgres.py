@@ -190,3 +190,10 @@ def test_a_lone_gateway_moves_in_with_all_that_it_has(own, fleet, tool):
     pod.stop()
     pod.change(postgres=None, object_store=None)
     assert "is in a fleet's database" in pod.refusal()
+
+
+@pytest.mark.parametrize("form", ["postgresql+asyncpg://{}?sslmode=disable", '"postgres://{}?a=b"'])
+def test_a_url_that_is_not_valid_is_not_quoted(own, form):
+    pod = own.pod(env={"DATABASE": form.format("aegis:S3CRET@127.0.0.1:1/aegis")})
+    for said in findings(pod), pod.refusal():
+        assert "is not valid" in said and "S3CRET" not in said
