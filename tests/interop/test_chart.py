@@ -221,7 +221,10 @@ VARIANTS = {
         "podMonitor": {"enabled": True, "labels": {"a": "b"}, "endpoint": {"interval": "15s"}},
     },
     "example": {"aegis": {}},
-    "example-in-a-fleet": {"replicas": 20, "aegis": FLEET | WATCHED},
+    "example-in-a-fleet": {
+        "replicas": 20,
+        "aegis": FLEET | WATCHED | {"policies": {"payments.cedar": PERMIT}},
+    },
     "stateful-set": beside(LONE | WATCHED),
     "stateful-set-in-a-fleet": beside({**FLEET, "persistence": {}}, replicas=3),
     "job": beside(FLEET, "Job", parallelism=5),
@@ -538,7 +541,7 @@ def test_the_image_is_built_from_all_that_the_binary_embeds():
     manifest = tomllib.loads((ROOT / "Cargo.toml").read_text())
     needed = [ROOT / f"benches/{bench['name']}.rs" for bench in manifest["bench"]]
     needed += [ROOT / it.get("path", f"tests/{it['name']}/main.rs") for it in manifest["test"]]
-    for source in (ROOT / "src").rglob("*.rs"):
+    for source in set((ROOT / "src").rglob("*.rs")) - set((ROOT / "src").rglob("tests/*")):
         embedded = re.findall(r'include_\w+!\(\s*(?:concat!\(\s*)?"([^"]+)"', source.read_text())
         needed += [source.parent / path for path in embedded]
     for path in needed:
