@@ -531,7 +531,8 @@ def test_a_sidecar_a_gateway_and_the_hub_are_one_fleet(helm, run):
         sidecar.stop()
         shutil.rmtree(sidecar.mounts["/var/lib/aegis"])
         states = ["running", "running", "sealed"]
-        eventually(lambda: sorted(row["state"] for row in hub.rows("fleet", "list")) == states)
+        listing = ("fleet", "list", "--all")
+        eventually(lambda: sorted(row["state"] for row in hub.rows(*listing)) == states)
         hub.cli("fleet", "verify")
 
 
