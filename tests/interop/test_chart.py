@@ -277,12 +277,19 @@ def test_the_dry_run_is_strict(helm, dry_run):
 
 
 def test_the_longest_release_name_fits(helm, dry_run):
-    release = helm.render({}, release="a." + "b" * 51)
+    release = helm.render({}, release="1." + "b" * 51)
     assert len(release.one("StatefulSet")["metadata"]["name"]) == 52
     assert {dry_run(item)[0] for item in release} == {201}
 
 
 SECRET = {"secrets": ["keys"]}
+MOUNTED = {"name": "a", "secret": {"secretName": "keys"}}
+CLAIMED = {"name": "a", "persistentVolumeClaim": {"claimName": "billing-aegis-data"}}
+ELSEWHERE = {"name": "billing", "namespace": "other"}
+OWN_TOKEN = {
+    "automountServiceAccountToken": False,
+    "volumes": [{"name": "a", "projected": {"sources": [{"serviceAccountToken": {"path": "t"}}]}}],
+}
 REFUSALS = [
     (NO_VOLUME, "ephemeral=true"),
     ({**NO_VOLUME, "config": POSTGRES}, "ephemeral=true"),
@@ -316,6 +323,14 @@ REFUSALS = [
     (beside(SECRET, agent={"envFrom": [{"secretRef": {"name": "keys"}}]}), "the Secret keys"),
     (beside(SECRET, pod={"volumes": [{"secret": {"secretName": "keys"}}]}), "the Secret keys"),
     (beside({"secrets": ["billing"]}, agent={"env": LONE["env"]}), "the Secret billing"),
+    (beside(LONE, agent={"envFrom": [{"secretRef": {"name": "billing"}}]}), "has all of it"),
+    (beside({"volumes": [MOUNTED]}, pod={"volumes": [MOUNTED | {"name": "b"}]}), "the Secret keys"),
+    (beside({"config": VAULT}, pod=OWN_TOKEN), "an audience of its own"),
+    (beside({"config": f'upstreams.a.token_file = "{ACCOUNT}/token"'}), "automountService"),
+    (beside({}, pod={"volumes": [CLAIMED]}), "the claim billing-aegis-data"),
+    (beside({}) | {"workload": workload() | {"metadata": ELSEWHERE}}, "release's namespace"),
+    ({**FLEET, "volumes": [{"name": "shipped", "emptyDir": {}}]}, "must outlive the pod"),
+    ({"config": 'postgres.url_env = "URL"'}, "needs [keys]"),
 ]
 
 

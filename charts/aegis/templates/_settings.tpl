@@ -6,6 +6,8 @@
   {{- $name = .Release.Name -}}
 {{- end -}}
 {{- $name = $name | lower | replace "." "-" | replace "_" "-" -}}
+{{- /* A Service's name starts with a letter. */ -}}
+{{- $name = regexReplaceAll "^([0-9])" $name "aegis-${1}" -}}
 {{- /* A StatefulSet adds 11 characters to its name, in a label of at most 63. */ -}}
 {{- if gt (len $name) 52 -}}
   {{- $name = printf "%s-%s" (trunc 43 $name) (sha256sum $name | trunc 8) -}}
@@ -77,11 +79,18 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   {{- fail "config: agents come from other pods, so remove `listen`, or give it 0.0.0.0 or [::]" -}}
 {{- end -}}
 
+{{- $passing := list -}}
+{{- range .Values.volumes -}}
+  {{- if or (hasKey . "emptyDir") (hasKey . "ephemeral") -}}
+    {{- $passing = append $passing .name -}}
+  {{- end -}}
+{{- end -}}
 {{- range $key := list "trace" "blobs" -}}
   {{- $place := dig "object_store" $key "" $config | toString | trim | trimPrefix "file://" -}}
   {{- $isKept := or (not $place) (contains "://" $place) -}}
   {{- range $.Values.volumeMounts -}}
-    {{- $isKept = or $isKept (hasPrefix (printf "%s/" (clean .mountPath)) (printf "%s/" (clean $place))) -}}
+    {{- $isBelow := hasPrefix (printf "%s/" (clean .mountPath)) (printf "%s/" (clean $place)) -}}
+    {{- $isKept = or $isKept (and $isBelow (not (has .name $passing))) -}}
   {{- end -}}
   {{- if not $isKept -}}
     {{- fail (printf "config: `object_store.%s` must outlive the pod, so name a bucket, or a folder below one of volumeMounts" $key) -}}
@@ -89,6 +98,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 
 {{- $hasPostgres := hasKey $config "postgres" -}}
+{{- if and $hasPostgres (not (hasKey $config "keys")) -}}
+  {{- fail "config: [postgres] needs [keys], with a master key or Vault" -}}
+{{- end -}}
 {{- $isFleet := and $hasPostgres (dig "object_store" "trace" "" $config) -}}
 {{- if and (eq $role "hub") (not $isFleet) -}}
   {{- fail "the hub needs the fleet's config, with [postgres] and `object_store.trace`" -}}
