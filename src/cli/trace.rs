@@ -8,6 +8,7 @@ use super::admin::Reach;
 use super::progress::Progress;
 use super::{ConfigFile, Failure, count, listing, usage};
 use crate::call::percent_encode;
+use crate::config::Config;
 use crate::incident::verify_report;
 use crate::keys::{Keys, Layout};
 use crate::source::{Problem, read_text};
@@ -258,20 +259,21 @@ impl Verify {
     }
 }
 
-fn open(config: &ConfigFile) -> Result<(Stored, Layout), Failure> {
-    let layout = Layout(config.load()?.data_dir);
+fn open(config: &ConfigFile) -> Result<(Stored, Config), Failure> {
+    let config = config.load()?;
+    let layout = Layout(config.data_dir.clone());
     if !layout.0.exists() {
         let problem = Problem::error(format!("there is no trace in {}", layout.0.display()));
         return Err(problem.help("`aegis serve` starts one").into());
     }
-    Ok((Stored::open(layout.trace())?, layout))
+    Ok((Stored::open(layout.trace())?, config))
 }
 
 fn open_with_key(config: &ConfigFile) -> Result<(Stored, Verifier), Failure> {
-    let (stored, layout) = open(config)?;
-    let verifier = stored
-        .signer(&Keys::load(&layout.keys(), crate::services::master(&config.load()?)?.as_deref())?)
-        .0;
+    let (stored, config) = open(config)?;
+    let master = crate::services::master(&config)?;
+    let keys = Keys::load(&Layout(config.data_dir).keys(), master.as_deref())?;
+    let verifier = stored.signer(&keys).0;
     Ok((stored, verifier))
 }
 

@@ -139,6 +139,10 @@ impl Config {
         Some(self.upstreams.get(upstream)?.store.as_ref()?.collection(collection))
     }
 
+    pub fn has_vectors(&self) -> bool {
+        self.memory.values().any(|it| matches!(it.tier, Tier::Vector { .. }))
+    }
+
     pub fn namespaces(&self) -> impl Iterator<Item = &Namespace> {
         let stores = self.upstreams.values().filter_map(|upstream| upstream.store.as_ref());
         let collections =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::config::{Config, Tier};
+use crate::config::Config;
 use crate::keys::{DataFolder, Keys, Layout};
 use crate::services::{self, Database, Founding};
 use crate::source::Problem;
@@ -17,8 +17,7 @@ pub struct Ground {
 pub async fn open(config: &Config) -> Result<Ground, Problem> {
     let (layout, master) = (Layout(config.data_dir.clone()), services::master(config)?);
     let origin = Stored::open(layout.trace()).ok().map(|it| it.origin().to_owned());
-    let (folder, has_journal) =
-        (layout.0.display(), layout.journal().segments().is_ok_and(|it| !it.is_empty()));
+    let (folder, has_journal) = (layout.0.display(), layout.has_journal());
     let Some(settings) = &config.postgres else {
         if origin.is_some_and(|it| base_of(&it) > 0) || layout.moved().exists() {
             let problem = Problem::error(format!("the state of {folder} is in a fleet's database"));
@@ -36,9 +35,7 @@ pub async fn open(config: &Config) -> Result<Ground, Problem> {
             .help("move it there with `aegis fleet move`, or give the gateway a new `data_dir`"));
     }
     let database = Database::new(settings)?;
-    database
-        .migrate(config.memory.values().any(|it| matches!(it.tier, Tier::Vector { .. })))
-        .await?;
+    database.migrate(config.has_vectors()).await?;
     let founding = match database.founding().await? {
         Some(founding) => founding,
         None if origin.is_some() => {

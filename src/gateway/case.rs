@@ -27,7 +27,7 @@ impl Gateway {
         let mut is_degraded = false;
         match self.recall(&mut call.subject, &policies, now).await {
             Ok(()) => {}
-            // The rules then judge it without its session's labels, and with nothing spent.
+            // The rules then judge it without its session's labels, and with what was last known to be spent.
             Err(_) if call.subject.mode == Mode::Shadow => is_degraded = true,
             Err(failure) => call.flaw = Some(failure),
         }

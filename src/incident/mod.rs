@@ -85,12 +85,15 @@ impl Scene {
         }
     }
 
+    /// Whether this node has all the traces: it is alone, or the hub.
+    pub fn is_whole(&self) -> bool {
+        self.store.shared().is_none() || self.hub.is_some()
+    }
+
     /// Refuses what needs all the traces, at a gateway that has only its own.
     pub fn check_is_whole(&self) -> Result<(), Error> {
-        match self.store.shared().is_some() && self.hub.is_none() {
-            true => Err(Error::Bad("this gateway is one of a fleet, and has only its own trace; ask the hub, with --server".into())),
-            false => Ok(()),
-        }
+        let why = "this gateway is one of a fleet, and has only its own trace; ask the hub, with --server";
+        if self.is_whole() { Ok(()) } else { Err(Error::Bad(why.into())) }
     }
 
     /// The same, and has a hub take in all that the gateways have recorded until now.

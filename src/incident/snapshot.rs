@@ -13,7 +13,7 @@ use crate::clock::Time;
 use crate::segment::sha256;
 use crate::state::Change;
 use crate::stores::{Known, Register};
-use crate::trace::{Receipt, base_of};
+use crate::trace::Receipt;
 
 const PREFIX: &str = "snapshot/";
 const AT_ONCE: usize = 10_000;
@@ -73,7 +73,7 @@ impl Scene {
         scheduled: bool,
     ) -> Result<Taken, Error> {
         let trace = &self.gateway.trace;
-        let (taken, since) = (Time::now(), base_of(&trace.verifier().origin) + trace.size());
+        let (taken, since) = (Time::now(), trace.base() + trace.size());
         let snapshot = name.unwrap_or_else(|| {
             format!("{namespace:.100}-{}", taken.to_millis_string().replace(['-', ':'], ""))
         });

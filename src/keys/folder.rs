@@ -72,6 +72,11 @@ impl Layout {
         self.0.join("restoring")
     }
 
+    /// Whether the folder has a state of its own.
+    pub fn has_journal(&self) -> bool {
+        self.journal().segments().is_ok_and(|it| !it.is_empty())
+    }
+
     /// Where the journal goes once its content is in a fleet's database.
     pub fn moved(&self) -> PathBuf {
         self.0.join("moved")
@@ -169,7 +174,7 @@ impl DataFolder {
         let is_empty =
             node.is_none() && logs.iter().all(|log| log.segments().is_ok_and(|it| it.is_empty()));
         // Keys that are lost must not be given a lid that hides that.
-        let lid = match is_empty || Keys::load(&layout.keys(), None).is_ok() {
+        let lid = match master.is_some() && (is_empty || Keys::load(&layout.keys(), None).is_ok()) {
             true => Lid::fit(&layout.keys(), master)?,
             false => Lid::open(&layout.keys(), master)?,
         };

@@ -11,13 +11,11 @@ impl Memory {
     pub(super) async fn put_vector_rows(&self, versions: &[&Version]) -> Result<(), Error> {
         let Some(shared) = self.store.shared() else { return Ok(()) };
         let mut rows = Vec::new();
-        for version in versions {
-            if version.ended == Some(End::Erased) && self.vectors.contains_key(&version.namespace) {
+        for version in versions.iter().filter(|it| self.vectors.contains_key(&it.namespace)) {
+            if version.ended == Some(End::Erased) {
                 shared.drop_vectors(&version.hash, [version.number; 2], &[]).await?;
             }
-            rows.extend(
-                self.vector_row(version).filter(|_| self.vectors.contains_key(&version.namespace)),
-            );
+            rows.extend(self.vector_row(version));
         }
         shared.put_vectors(rows).await
     }

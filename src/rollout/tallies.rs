@@ -11,7 +11,7 @@ use crate::clock::Time;
 use crate::incident::records::renumbered;
 use crate::incident::{Error, Scene};
 use crate::sync::lock;
-use crate::trace::{LOG, base_of};
+use crate::trace::LOG;
 
 /// Each method catches up with the logs, and blocks.
 pub struct Tallies {
@@ -39,9 +39,7 @@ impl Tallies {
         let others = others.map(|(folder, base, size)| {
             (known.entry(base).or_insert_with(|| Tally::new(folder).into()).clone(), base, size)
         });
-        others
-            .chain([(self.own.clone(), base_of(&trace.verifier().origin), trace.size())])
-            .collect()
+        others.chain([(self.own.clone(), trace.base(), trace.size())]).collect()
     }
 
     pub fn follow(&self) {
@@ -61,12 +59,9 @@ impl Tallies {
             })?);
         }
         caveats.extend(hub.into_iter().flat_map(|it| it.gaps(period.0)));
-        caveats.extend(
-            self.scene
-                .check_is_whole()
-                .err()
-                .map(|_| "This is one gateway of a fleet; the hub has them all.".into()),
-        );
+        if !self.scene.is_whole() {
+            caveats.push("This is one gateway of a fleet; the hub has them all.".into());
+        }
         Ok(caveats)
     }
 

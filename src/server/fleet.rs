@@ -11,7 +11,7 @@ use crate::fleet::{About, State};
 use crate::services::Health;
 use crate::source::Problem;
 use crate::sync::lock;
-use crate::trace::{Event, LOG, base_of};
+use crate::trace::{Event, LOG};
 
 /// Half of what a suspension may take, so that calls seldom have to look themselves.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -159,7 +159,7 @@ impl Membership {
             every: config.objects.ship_every,
             skew,
         };
-        postgres.report(base_of(&gateway.trace.verifier().origin) / LOG, &about).await
+        postgres.report(gateway.trace.base() / LOG, &about).await
     }
 
     /// Closes the node, and ships the rest. The runtime has ended, so no call can add a record.

@@ -28,11 +28,9 @@ pub async fn move_in(config: &Config) -> Result<(usize, usize), Problem> {
     let nothing =
         || Problem::error(format!("{} has no state of its own to move", layout.0.display()));
     let origin = Stored::open(layout.trace()).map_err(|_| nothing())?.origin().to_owned();
-    let has_journal = layout.journal().segments().is_ok_and(|it| !it.is_empty());
+    let has_journal = layout.has_journal();
     let data = DataFolder::open(&layout.0, services::master(config)?.as_deref(), None)?;
-    database
-        .migrate(config.memory.values().any(|it| matches!(it.tier, Tier::Vector { .. })))
-        .await?;
+    database.migrate(config.has_vectors()).await?;
     let own = Founding { origin, keys: KeyFiles::read(&layout.keys())?, is_ready: false };
     let found =
         if has_journal { Some(database.found(&own).await?) } else { database.founding().await? };

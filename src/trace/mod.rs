@@ -249,6 +249,11 @@ impl Trace {
         &self.shared.verifier
     }
 
+    /// The number that its first record has in the fleet.
+    pub fn base(&self) -> u64 {
+        base_of(&self.shared.verifier.origin)
+    }
+
     /// `ORIGIN:SEQ`.
     pub fn id(&self, seq: u64) -> String {
         self.shared.id(seq)
@@ -257,7 +262,7 @@ impl Trace {
     /// The same for a record of any log of the fleet.
     pub fn id_of(&self, number: u64) -> String {
         let (origin, seq) = (&self.shared.verifier.origin, number % LOG);
-        match number - seq == base_of(origin) {
+        match number - seq == self.base() {
             true => self.id(seq),
             false => format!("{}:{seq}", origin_beside(origin, number / LOG)),
         }

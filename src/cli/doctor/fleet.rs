@@ -1,7 +1,7 @@
 //! The servers that a fleet shares, what wraps the keys, and the bundle.
 
 use super::{Chart, Status};
-use crate::config::{Config, Master, Tier};
+use crate::config::{Config, Master};
 use crate::keys::Wrapper;
 use crate::policy::{PolicySet, Signed};
 use crate::server::fetch_bundle;
@@ -110,8 +110,7 @@ impl Chart {
                 "turn it on",
             );
         }
-        if !has_pgvector && config.memory.values().any(|it| matches!(it.tier, Tier::Vector { .. }))
-        {
+        if !has_pgvector && config.has_vectors() {
             self.add(
                 Status::Fail,
                 "postgres",

@@ -57,7 +57,7 @@ impl Scene {
         let mut sizes = BTreeMap::from_iter(
             hub.iter().flat_map(|it| it.folders()).map(|(_, base, size)| (base, size)),
         );
-        sizes.insert(crate::trace::base_of(&self.gateway.trace.verifier().origin), end);
+        sizes.insert(self.gateway.trace.base(), end);
         let ends = sizes.clone();
         tokio::task::spawn_blocking(move || {
             let logs = Stored::open(folder).map(|own| crate::incident::logs(own, hub.as_deref()));

@@ -28,7 +28,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(30);
 /// Finishes, as far as the node's own data goes, what a stop cut short. All else is done behind.
 pub(super) async fn start(node: &Arc<Node>) {
     // In a fleet, only the hub works on incidents and takes snapshots. It needs no hurry to, since it serves no agent.
-    let is_in_charge = node.scene.check_is_whole().is_ok();
+    let is_in_charge = node.scene.is_whole();
     let resumed =
         if node.gateway.peers.exist() { Ok(is_in_charge) } else { node.scene.resume(true).await };
     let is_left =
@@ -61,7 +61,7 @@ pub(super) async fn tidy_now(node: &Arc<Node>) -> Result<Value, Error> {
     let before = [layout.trace(), layout.journal()].map(|it| size(&it));
     node.horizon.advance(&node.gateway);
     retention::prune_trace(node).await?;
-    if node.scene.check_is_whole().is_ok() {
+    if node.scene.is_whole() {
         retention::trim_journal(node).await?;
         compact(node).await?;
         node.gateway.memory.sweep_blobs(node.horizon.now()).await?;
@@ -132,7 +132,7 @@ async fn keep_tidy(node: &Arc<Node>) {
 async fn tidy_journal(node: &Arc<Node>) -> Result<u64, Error> {
     let (journal, most) =
         (node.data.layout.journal(), node.config.journal.max_bytes.unwrap_or(u64::MAX));
-    if node.scene.check_is_whole().is_err() {
+    if !node.scene.is_whole() {
         return Ok(node.store.purge(node.horizon.now()).await.map(|_| u64::MAX)?);
     }
     let needed = retention::trim_journal(node).await?;
