@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from agentdojo_gateway import Gateway, only_reads, serving
-from proxy import PROJECT
+from proxy import PROJECT, built
 
 AGENTDOJO = "agentdojo==0.1.35"
 SUITES = "v1.2.2"
@@ -201,9 +201,7 @@ def main() -> None:
     if Path(sys.prefix).resolve() != VENV.resolve():
         python = install_agentdojo()
         os.execv(python, [python, __file__, *sys.argv[1:]])
-    if not arguments.binary:
-        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=PROJECT, check=True)
-    report(measure(str((arguments.binary or PROJECT / "target/release/aegis").resolve())))
+    report(measure(built(arguments.binary)))
 
 
 if __name__ == "__main__":

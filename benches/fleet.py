@@ -164,9 +164,7 @@ def main() -> None:
     if len(cores) < 2 or not all(map(shutil.which, ("nginx", "wrk", "taskset"))):
         sys.exit("this needs two cores, and nginx, wrk and taskset on PATH")
     start_postgres = servers().Postgres
-    if not arguments.binary:
-        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=PROJECT, check=True)
-    binary = os.path.abspath(arguments.binary or PROJECT / "target/release/aegis")
+    binary = proxy.built(arguments.binary)
 
     # /tmp is often in memory, where a sync costs nothing, and PostgreSQL's user may not reach target/.
     tempfile.tempdir = "/var/tmp"

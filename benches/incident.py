@@ -151,9 +151,7 @@ def benches(description: str | None) -> Iterator[Bench]:
         parser.error("--rounds and --scale must be positive")
     if len(cores) < 2 or not all(map(shutil.which, ("nginx", "wrk", "taskset", "openssl"))):
         sys.exit("this needs two cores, and nginx, wrk, openssl and taskset on PATH")
-    if not arguments.binary:
-        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=PROJECT, check=True)
-    binary = os.path.abspath(arguments.binary or PROJECT / "target/release/aegis")
+    binary = proxy.built(arguments.binary)
 
     (PROJECT / "target").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=PROJECT / "target") as name:

@@ -349,9 +349,7 @@ def main() -> None:
         sys.exit("this needs two cores, and nginx, wrk and taskset on PATH")
     if "chroma" in chosen or "search" in chosen:
         enter_peers()
-    if not arguments.binary:
-        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=PROJECT, check=True)
-    binary = arguments.binary or str(PROJECT / "target/release/aegis")
+    binary = proxy.built(arguments.binary)
 
     # Below the project, because /tmp is often in memory, where a sync costs nothing.
     (PROJECT / "target").mkdir(exist_ok=True)

@@ -162,6 +162,13 @@ def service_account_token(folder: Path) -> str:
     return f"{signed}.{encode(signature)}"
 
 
+def built(given: str | Path | None) -> str:
+    """The path of the binary that was given, or else of a release build."""
+    if not given:
+        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=PROJECT, check=True)
+    return os.path.abspath(given or PROJECT / "target/release/aegis")
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -267,9 +274,7 @@ def main() -> None:
     missing = [tool for tool in ("nginx", "wrk", "taskset", "openssl") if not shutil.which(tool)]
     if missing or len(os.sched_getaffinity(0)) < 2:
         sys.exit("this needs two cores, and nginx, wrk, taskset and openssl on PATH")
-    if not arguments.binary:
-        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=PROJECT, check=True)
-    binary = arguments.binary or str(PROJECT / "target/release/aegis")
+    binary = built(arguments.binary)
 
     # Below the project, because /tmp is often in memory, where a sync costs nothing.
     (PROJECT / "target").mkdir(exist_ok=True)
