@@ -94,3 +94,8 @@ need_interop() {
   need_kubernetes
   need_fleet
 }
+
+need_faults() {
+  need_debian faketime nginx-light strace util-linux wrk
+  need_python
+}
