@@ -14,7 +14,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any
 
-from proxy import PROJECT, TOKEN, free_port
+from rig import PROJECT, TOKEN, free_port
 
 # The classification is model-labelled, by what each tool does. A tool that it does not cover is
 # consequential and untrusted.

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from agentdojo_gateway import Gateway, only_reads, serving
-from proxy import PROJECT, built
+from rig import PROJECT, built
 
 AGENTDOJO = "agentdojo==0.1.35"
 SUITES = "v1.2.2"

@@ -21,10 +21,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import proxy
-from proxy import PROJECT, TOKEN, free_port, serving
-
-from memory import POLICIES, Bench, Figures, in_turn, keyed, report
+import peers
+import workload
+from figures import Figures, report
+from rig import (
+    PROJECT,
+    Bench,
+    built,
+    free_port,
+    in_turn,
+    two_cores,
+)
+from workload import MEMORY_POLICIES, keyed, posting
 
 TOOLS = PROJECT / "target/tools/postgres"
 FLEET = """
@@ -50,8 +58,8 @@ def gateway(
     """Give the URL of its tool. It ships its trace to a folder."""
     port = free_port()
     (bench.folder / f"{name}.url").write_text(database)
-    config = FLEET.format(name=name) + proxy.CONFIG.format(port=port, upstream=upstream) + more
-    with bench.gateway(name, port, config, proxy.POLICIES + POLICIES):
+    config = FLEET.format(name=name) + workload.config(port, upstream) + more
+    with bench.gateway(name, port, config, workload.POLICIES + MEMORY_POLICIES):
         yield f"http://127.0.0.1:{port}/pay/refunds"
 
 
@@ -68,9 +76,8 @@ def writes(bench: Bench, postgres: Any) -> list[Figures]:
         return float(re.findall(r"tps = ([\d.]+)", output)[0])
 
     def governed(turn: int, seconds: int) -> float:
-        script = bench.folder / "write.lua"
-        script.write_text(keyed("PUT", f'"{turn}-" .. n', proxy.request_body(), turn))
-        run = proxy.load(bench.load_core, script, url, 64, seconds)
+        script = keyed("PUT", f'"{turn}-" .. n', workload.request_body(), turn)
+        run = bench.load(url, script, seconds)
         acknowledged.append(run.replies)
         return run.rate
 
@@ -86,7 +93,7 @@ def writes(bench: Bench, postgres: Any) -> list[Figures]:
     with gateway(bench, "writes", database) as url:
         rates(0, 1)
         rounds = [rates(turn + 1, bench.seconds) for turn in range(bench.rounds)]
-    proxy.check_trace(bench.binary, bench.folder / "writes/aegis.toml", sum(acknowledged))
+    bench.check_trace("writes", sum(acknowledged))
     stored = postgres.sql("select count(*) from aegis_entries where key like 'version/%'", database)
     if int(stored) < sum(acknowledged):
         sys.exit(f"{sum(acknowledged)} writes were acknowledged and only {stored} stored")
@@ -95,21 +102,20 @@ def writes(bench: Bench, postgres: Any) -> list[Figures]:
 
 def calls(bench: Bench, postgres: Any) -> list[Figures]:
     """Calls of 1 KiB on 64 connections. Under the limit, all of them change one counter."""
-    database, upstream = postgres.fresh(), free_port()
-    script = proxy.LOAD.format(token=TOKEN, body=proxy.request_body())
+    database = postgres.fresh()
+    script = posting(workload.request_body())
 
     def rates(turn: int, seconds: int) -> Figures:
         urls = {"free": free, "limited": limited}
-        rate = {way: bench.rate(urls[way], script, seconds) for way in in_turn(urls, turn)}
+        rate = {way: bench.load(urls[way], script, seconds).rate for way in in_turn(urls, turn)}
         return {
             "without a limit, calls/s": rate["free"],
             "under one shared limit, calls/s": rate["limited"],
             "ratio with the limit": rate["limited"] / rate["free"],
         }
 
-    tool = proxy.nginx(bench.folder, upstream, upstream, proxy.ANSWER)
     with (
-        serving(bench.load_core, upstream, tool),
+        peers.tool(bench) as upstream,
         gateway(bench, "free", database, upstream) as free,
         gateway(bench, "limited", database, upstream, LIMIT) as limited,
     ):
@@ -158,20 +164,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=10, help="length of each measured run")
     parser.add_argument("--binary", help="an aegis binary; left out, a release build is made")
-    arguments, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
+    arguments = parser.parse_args()
     if min(arguments.rounds, arguments.seconds) <= 0:
         parser.error("--rounds and --seconds must be positive")
-    if len(cores) < 2 or not all(map(shutil.which, ("nginx", "wrk", "taskset"))):
-        sys.exit("this needs two cores, and nginx, wrk and taskset on PATH")
+    cores = two_cores()
     start_postgres = servers().Postgres
-    binary = proxy.built(arguments.binary)
+    binary = built(arguments.binary)
 
     # /tmp is often in memory, where a sync costs nothing, and PostgreSQL's user may not reach target/.
     tempfile.tempdir = "/var/tmp"
     for part in arguments.part or parts:
         with tempfile.TemporaryDirectory() as name, start_postgres() as postgres:
             sizes = (arguments.rounds, arguments.seconds, 1)
-            bench = Bench(binary, Path(name), *sizes, cores[0], cores[1])
+            bench = Bench(binary, Path(name), *sizes, *cores)
             (bench.folder / "master.key").write_text(secrets.token_hex())
             report(part, parts[part](bench, postgres))
 

@@ -11,16 +11,27 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import proxy
-from proxy import PROJECT, TOKEN, free_port, serving
-
-from memory import POLICIES, Bench, Figures, connect, post, report
+import peers
+import workload
+from figures import Figures, report
+from rig import (
+    TOKEN,
+    Bench,
+    built,
+    connect,
+    free_port,
+    post,
+    resident_mb,
+    scratch,
+    two_cores,
+    wait_until_idle,
+)
+from workload import MEMORY_POLICIES, posting
 
 RECORDS, ITEMS = 1_000_000, 10_000
 # One call in five is of the 50 sessions that have read the poison.
@@ -45,10 +56,10 @@ class Incident:
     def __init__(self, bench: Bench, upstream: int, share: float) -> None:
         self.bench, self.port, self.name = bench, free_port(), str(share)
         self.items = bench.scaled(round(ITEMS * share), 100)
-        self.config = proxy.CONFIG.format(port=self.port, upstream=upstream)
+        self.config = workload.config(self.port, upstream)
         self.folder = bench.folder / self.name
         self.data = self.folder / f"data-{self.port}"
-        with bench.gateway(self.name, self.port, self.config, proxy.POLICIES + POLICIES):
+        with bench.gateway(self.name, self.port, self.config, workload.POLICIES + MEMORY_POLICIES):
             self.poison = self.write()
             call(bench, self.port, bench.scaled(round(RECORDS * share), 1000) // 2)
         self.records = int(self.run("trace", "checkpoint")[1].splitlines()[1])
@@ -67,7 +78,7 @@ class Incident:
                 return reply.headers["aegis-record"]
 
             def save(session: str, keys: range) -> None:
-                put = {"op": "put", "namespace": "profile", "value": f"{session}: {proxy.NOTE}"}
+                put = {"op": "put", "namespace": "profile", "value": f"{session}: {workload.NOTE}"}
                 body = json.dumps({"operations": [put | {"key": str(key)} for key in keys]})
                 post(connection, f"/v1/sessions/{session}/v1/transaction", body)
 
@@ -97,7 +108,7 @@ class Incident:
             "verify, s": self.run("trace", "verify")[0],
         }
         with self.bench.gateway(
-            self.name, self.port, self.config, proxy.POLICIES + POLICIES
+            self.name, self.port, self.config, workload.POLICIES + MEMORY_POLICIES
         ) as pid:
             wait_until_idle(pid)
             figures["scope, s"] = self.run("incident", "scope", self.poison)[0]
@@ -106,7 +117,7 @@ class Incident:
             if json.loads(plan)["totals"]["restored"] != self.items:
                 sys.exit(f"the rollback did not restore {self.items} items")
             figures["rollback, s"] = seconds
-            figures["peak RSS, MB"] = proxy.resident_mb(pid, "VmHWM")
+            figures["peak RSS, MB"] = resident_mb(pid, "VmHWM")
             steps = json.loads(self.run("incident", "scope", self.poison, "--json")[1])["steps"]
         page = next(self.folder.glob("incident-*.html"))
         return figures | {
@@ -118,25 +129,16 @@ class Incident:
 
 
 def call(bench: Bench, port: int, count: int) -> None:
-    script, body = bench.folder / "calls.lua", proxy.request_body()
+    script = posting(workload.request_body())
     while count > 0:
         calls = CALLS.format(sessions=SESSIONS, most=count)
-        script.write_text(proxy.LOAD.format(token=TOKEN, body=body) + calls)
-        count -= proxy.load(bench.load_core, script, f"http://127.0.0.1:{port}", 64, 5).replies
+        count -= bench.load(f"http://127.0.0.1:{port}", script + calls, 5).replies
 
 
 def timed(bench: Bench, folder: Path, *command: str) -> tuple[float, str]:
     pinned, start = ["taskset", "-c", str(bench.load_core), *command], time.perf_counter()
     output = subprocess.check_output(pinned, cwd=folder, text=True)
     return time.perf_counter() - start, output
-
-
-def wait_until_idle(pid: int) -> None:
-    """A gateway that has just started verifies its trace in the background."""
-    before, used = None, ["0"]
-    while used != before:
-        time.sleep(0.5)
-        before, used = used, Path(f"/proc/{pid}/stat").read_text().split()[13:15]
 
 
 @contextmanager
@@ -146,23 +148,19 @@ def benches(description: str | None) -> Iterator[Bench]:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
     parser.add_argument("--binary", help="an aegis binary; left out, a release build is made")
-    arguments, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
+    arguments = parser.parse_args()
     if min(arguments.rounds, arguments.scale) <= 0:
         parser.error("--rounds and --scale must be positive")
-    if len(cores) < 2 or not all(map(shutil.which, ("nginx", "wrk", "taskset", "openssl"))):
-        sys.exit("this needs two cores, and nginx, wrk, openssl and taskset on PATH")
-    binary = proxy.built(arguments.binary)
+    cores = two_cores("openssl")
+    binary = built(arguments.binary)
 
-    (PROJECT / "target").mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=PROJECT / "target") as name:
-        yield Bench(binary, Path(name), arguments.rounds, 0, arguments.scale, cores[0], cores[1])
+    with scratch() as folder:
+        yield Bench(binary, folder, arguments.rounds, 0, arguments.scale, *cores)
 
 
 def main() -> None:
     with benches(__doc__) as bench:
-        upstream = free_port()
-        tool = proxy.nginx(bench.folder, upstream, upstream, proxy.ANSWER)
-        with serving(bench.load_core, upstream, tool):
+        with peers.tool(bench) as upstream:
             incidents = [Incident(bench, upstream, share) for share in (0.1, 1)]
         rounds = [[each.measure() for each in incidents] for _ in range(bench.rounds)]
     report("a tenth", [small for small, _ in rounds])

@@ -10,11 +10,18 @@ import subprocess
 import sys
 import time
 
-import proxy
-from proxy import free_port, serving
+import peers
+import workload
+from figures import Figures, report
+from rig import (
+    Bench,
+    connect,
+    free_port,
+    resident_mb,
+    wait_until_idle,
+)
 
-from incident import RECORDS, benches, call, timed, wait_until_idle
-from memory import Bench, Figures, connect, report
+from incident import RECORDS, benches, call, timed
 
 SETTINGS = 'mode = "shadow"\nincidents.capture = true\n'
 # Every call has an amount above this, so each is a would-block, and then a change.
@@ -32,12 +39,10 @@ PAGES = {
 }
 
 
-def measure(bench: Bench) -> list[Figures]:
-    port, admin, upstream = free_port(), free_port(), free_port()
-    config = SETTINGS + proxy.CONFIG.format(port=port, upstream=upstream)
-    config = config.replace("127.0.0.1:0", f"127.0.0.1:{admin}")
+def measure(bench: Bench, upstream: int) -> list[Figures]:
+    port, admin = free_port(), free_port()
+    config = SETTINGS + workload.config(port, upstream, admin)
     folder = bench.folder / "rollout"
-    tool = proxy.nginx(bench.folder, upstream, upstream, proxy.ANSWER)
 
     def run(*arguments: str) -> tuple[float, str]:
         return timed(bench, folder, bench.binary, *arguments)
@@ -53,15 +58,12 @@ def measure(bench: Bench) -> list[Figures]:
                 sys.exit(f"{path} got {reply.status}")
             return (time.perf_counter() - start) * 1000
 
-    with (
-        serving(bench.load_core, upstream, tool),
-        bench.gateway("rollout", port, config, proxy.POLICIES + CAP),
-    ):
+    with bench.gateway("rollout", port, config, workload.POLICIES + CAP):
         call(bench, port, bench.scaled(RECORDS, 1000) // 2)
     records = int(run("trace", "checkpoint")[1].splitlines()[1])
     middle, rounds = str(records // 2), []
     (folder / "next").mkdir()
-    (folder / "next/main.cedar").write_text(proxy.POLICIES)
+    (folder / "next/main.cedar").write_text(workload.POLICIES)
     segments = [str(file) for file in sorted(folder.glob("data-*/trace/*.seg"))]
     subprocess.run(["sync"], check=True)
     for _ in range(bench.rounds):
@@ -70,7 +72,7 @@ def measure(bench: Bench) -> list[Figures]:
                 0
             ]
         }
-        with bench.gateway("rollout", port, config, proxy.POLICIES + CAP) as pid:
+        with bench.gateway("rollout", port, config, workload.POLICIES + CAP) as pid:
             figures["report at once after a start, s"] = run("policy", "report")[0]
             wait_until_idle(pid)
             figures["report, s"], text = run("policy", "report", "--json")
@@ -79,11 +81,11 @@ def measure(bench: Bench) -> list[Figures]:
             calls = json.loads(text)["totals"]["would_block"]
             if json.loads(result)["different"] != calls:
                 sys.exit(f"the backtest did not change all {calls} decisions")
-            figures |= {"backtest, s": seconds, "peak RSS, MB": proxy.resident_mb(pid, "VmHWM")}
+            figures |= {"backtest, s": seconds, "peak RSS, MB": resident_mb(pid, "VmHWM")}
         rounds.append(figures | {"records": records, "calls": calls})
     return rounds
 
 
 if __name__ == "__main__":
-    with benches(__doc__) as given:
-        report("rollout", measure(given))
+    with benches(__doc__) as given, peers.tool(given) as tool:
+        report("rollout", measure(given, tool))
