@@ -1,4 +1,4 @@
-//! Locks: one that passes over poison, and those that go by name.
+//! Locks, and work that blocks.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -8,6 +8,14 @@ use tokio::sync::OwnedMutexGuard;
 /// Only for data that a panic under the lock cannot leave half-changed.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `work` while other tasks move to another thread.
+pub async fn blocking<T>(work: impl FnOnce() -> T) -> T {
+    let done = tokio::task::block_in_place(work);
+    // The runtime may have stopped meanwhile. This drops the task, where a timer would panic.
+    tokio::task::yield_now().await;
+    done
 }
 
 type Queues = Arc<Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>>;

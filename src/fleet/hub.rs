@@ -41,9 +41,10 @@ pub struct Hub {
     verifier: Verifier,
     copies: tokio::sync::Mutex<BTreeMap<u64, Copy>>,
     members: ArcSwap<Vec<Member>>,
-    /// The object store has hung in this round, which then asks it nothing more.
-    has_hung: Arc<AtomicBool>,
 }
+
+/// The object store has hung in this round or audit, which then asks it nothing more.
+type HasHung = Arc<AtomicBool>;
 
 struct Copy {
     mirror: Mirror,
@@ -92,8 +93,8 @@ impl Hub {
         folder: PathBuf,
         verifier: Verifier,
     ) -> Self {
-        let (copies, members, has_hung) = Default::default();
-        Self { postgres, objects: objects.into(), folder, verifier, copies, members, has_hung }
+        let (copies, members) = Default::default();
+        Self { postgres, objects: objects.into(), folder, verifier, copies, members }
     }
 
     /// As of the last round.
@@ -138,12 +139,12 @@ impl Hub {
         trace: &Trace,
     ) -> Result<(), Problem> {
         let (mut copies, now) = (self.copies.lock().await, self.postgres.database.now().await?);
-        self.has_hung.store(false, Relaxed);
+        let has_hung = &HasHung::default();
         let all = Vec::from_iter(all.into_iter().map(|it| (copies.remove(&it.number), it)));
         let each = futures_util::stream::iter(all).map(|(copy, log)| async move {
             let (before, mut copy) = (
                 copy.as_ref().and_then(|it| it.mismatch.clone()),
-                self.follow(&log, copy, now).await,
+                self.follow(&log, copy, now, has_hung).await,
             );
             if log.about.is_none() {
                 copy.iter_mut().for_each(|it| {
@@ -180,6 +181,7 @@ impl Hub {
         log: &Registration<About>,
         copy: Option<Copy>,
         now: Time,
+        has_hung: &HasHung,
     ) -> Option<Copy> {
         let (about, number) = (log.about.clone().unwrap_or_default(), log.number);
         let (folder, verifier) = (self.folder_of(number), self.verifier.for_log(number));
@@ -194,7 +196,7 @@ impl Hub {
             return copy;
         }
         let (read, seen) = (
-            self.reader(&verifier.origin),
+            self.reader(&verifier.origin, has_hung.clone()),
             log.witnessed.as_ref().and_then(|it| verifier.open(it).ok()),
         );
         let work = move || {
@@ -324,15 +326,22 @@ impl Hub {
 
     /// Fetches all of a shipped log again, tiles too, and gives how many records it has.
     pub async fn audit(&self, member: &Member) -> Result<u64, String> {
-        let (read, verifier, least) =
-            (self.reader(&member.origin), member.key.clone(), member.verified);
-        let read =
-            move |name: &str| read(name)?.map(Vec::from).ok_or_else(|| format!("{name} is gone"));
-        let audit = tokio::task::spawn_blocking(move || verify_tiles(&read, &verifier, None)).await;
-        match audit.map_err(|it| it.to_string())?.map_err(|it| it.to_string())?.size {
-            size if size < least && base_of(&member.origin) / LOG != self.own() => {
-                Err(format!("it has {size} records, and had {least}"))
+        let (read, verifier) =
+            (self.reader(&member.origin, HasHung::default()), member.key.clone());
+        // The hub's own records count as checked before they are shipped.
+        let is_own = base_of(&member.origin) / LOG == self.own();
+        let least = if is_own { member.about.shipped.unwrap_or(0) } else { member.verified };
+        let is_new = least == 0 && member.about.shipped.unwrap_or(0) == 0;
+        let audit = tokio::task::spawn_blocking(move || {
+            if is_new && read("checkpoint")?.is_none() {
+                return Ok(0);
             }
+            let read =
+                |name: &str| read(name)?.map(Vec::from).ok_or_else(|| format!("{name} is gone"));
+            verify_tiles(&read, &verifier, None).map(|it| it.size).map_err(|it| it.to_string())
+        });
+        match audit.await.map_err(|it| it.to_string())?? {
+            size if size < least => Err(format!("it has {size} records, and had {least}")),
             size => Ok(size),
         }
     }
@@ -341,16 +350,19 @@ impl Hub {
     fn reader(
         &self,
         origin: &str,
+        has_hung: HasHung,
     ) -> impl Fn(&str) -> Result<Option<bytes::Bytes>, String> + Send + use<> {
         let (objects, origin, runtime) =
             (self.objects.clone(), origin.to_owned(), tokio::runtime::Handle::current());
-        let has_hung = self.has_hung.clone();
         move |name| {
             if has_hung.load(Relaxed) {
                 return Err("the object store does not answer".into());
             }
-            let (began, got) =
-                (Instant::now(), runtime.block_on(objects.get(&format!("{origin}/{name}"))));
+            let (began, objects, name) =
+                (Instant::now(), objects.clone(), format!("{origin}/{name}"));
+            // As a task, so that a stop ends it.
+            let got = runtime.block_on(runtime.spawn(async move { objects.get(&name).await }));
+            let got = got.map_err(|_| "the hub is stopping")?;
             has_hung.fetch_or(got.is_err() && began.elapsed() > SLOW, Relaxed);
             got
         }

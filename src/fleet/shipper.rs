@@ -10,7 +10,7 @@ use crate::config;
 use crate::segment::Folder;
 use crate::services::{Objects, Put};
 use crate::source::Problem;
-use crate::sync::lock;
+use crate::sync::{blocking, lock};
 use crate::trace::{Outbox, Shipment, Stored, Trace, Verifier};
 
 const AT_ONCE: usize = 8;
@@ -115,23 +115,22 @@ impl Shipper {
                 Stored::open(self.folder.clone()).is_ok_and(|it| it.extends(&there) != Some(false))
             };
             let lacks_some = is_empty || there.as_ref().is_some_and(|it| it.size < self.shipped());
-            *is_foreign |= there.is_some_and(|it| !tokio::task::block_in_place(|| is_own(it)));
+            *is_foreign |= blocking(|| there.is_some_and(|it| !is_own(it))).await;
             if *is_foreign {
                 return Err("other records of this log are shipped already; give the gateway a new data folder".into());
             }
-            let opened = tokio::task::block_in_place(|| {
+            let opened = blocking(|| {
                 // It may be another place than the last time.
                 if lacks_some {
                     lock(&self.progress).0 = 0;
                 }
                 Outbox::open(self.folder.clone(), self.verifier.clone(), lacks_some)
             });
-            *outbox = Some(opened.map_err(|it| it.to_string())?);
+            *outbox = Some(opened.await.map_err(|it| it.to_string())?);
         }
         while let Some(open) = outbox {
             if pending.is_none() {
-                let packed = tokio::task::block_in_place(|| open.pack(size));
-                match packed {
+                match blocking(|| open.pack(size)).await {
                     Ok(next) => *pending = next,
                     Err(fault) => {
                         *outbox = None;
@@ -148,8 +147,12 @@ impl Shipper {
             each.buffer_unordered(AT_ONCE).try_collect::<()>().await?;
             if let Some(note) = checkpoint {
                 self.objects.put(&name("checkpoint"), note.into(), Put::Over).await?;
-                tokio::task::block_in_place(|| open.confirm());
-                lock(&self.progress).0 = size;
+                blocking(|| {
+                    open.confirm();
+                    lock(&self.progress).0 = size;
+                    *pending = None;
+                })
+                .await;
             }
             *pending = None;
         }

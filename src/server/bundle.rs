@@ -15,6 +15,7 @@ use crate::policy::{PolicySet, Signed};
 use crate::services::Objects;
 use crate::source::{Problem, decode};
 use crate::state::{Change, Error};
+use crate::sync::blocking;
 use crate::trace::Event;
 use crate::upstream::{self, full, tls::Roots};
 
@@ -75,8 +76,7 @@ impl Follower {
             let is_newer = Some(bundle.serial) > least;
             least = least.max(Some(bundle.serial));
             if is_newer
-                && let Ok(policies) =
-                    tokio::task::block_in_place(|| PolicySet::of(&node.config, bundle.written))
+                && let Ok(policies) = blocking(|| PolicySet::of(&node.config, bundle.written)).await
             {
                 reload::apply(node, Ok(policies)).await;
                 node.gateway.trace.event(self.taken(bundle.serial));
@@ -93,7 +93,7 @@ impl Follower {
                 return Err((None, self.complaint.clone().unwrap_or_default()));
             }
             let (serial, policies) =
-                self.check(node, &text, least).map_err(|why| (Some(text.clone()), why))?;
+                self.check(node, &text, least).await.map_err(|why| (Some(text.clone()), why))?;
             let event = self.taken(serial);
             let stored = async {
                 let receipt =
@@ -148,18 +148,17 @@ impl Follower {
     }
 
     /// What follows a colon in the error may quote a policy.
-    fn check(
+    async fn check(
         &self,
         node: &Node,
         text: &str,
         least: Option<u64>,
     ) -> Result<(u64, PolicySet), String> {
         let Signed { serial, written, .. } = Signed::open(text, &self.source)?;
-        let policies = tokio::task::block_in_place(|| PolicySet::of(&node.config, written))
-            .map_err(|all| {
-                let first = all.iter().find(|it| !it.is_warning()).map(Problem::brief);
-                format!("its policies do not fit this config: {}", first.unwrap_or_default())
-            })?;
+        let policies = blocking(|| PolicySet::of(&node.config, written)).await.map_err(|all| {
+            let first = all.iter().find(|it| !it.is_warning()).map(Problem::brief);
+            format!("its policies do not fit this config: {}", first.unwrap_or_default())
+        })?;
         match least.filter(|least| serial <= *least) {
             Some(least) => {
                 Err(format!("its serial {serial} is not after {least}, which has been in force"))

@@ -22,6 +22,7 @@ use object_store::{ClientOptions, Error, ObjectStore, ObjectStoreExt, PutMode, R
 use super::{Health, describe};
 use crate::config::{self, Place};
 use crate::source::Problem;
+use crate::sync::blocking;
 use crate::upstream::{self, Client, tls::Roots};
 
 /// A larger file goes and comes in parts of this size.
@@ -98,14 +99,7 @@ impl Objects {
     }
 
     pub async fn upload(&self, name: &str, mut file: File) -> Result<(), String> {
-        let mut next = || {
-            let mut part = Vec::new();
-            let read = tokio::task::block_in_place(|| {
-                Read::by_ref(&mut file).take(PART).read_to_end(&mut part)
-            });
-            read.map(|_| Bytes::from(part)).map_err(|it| it.to_string())
-        };
-        let mut part = next()?;
+        let mut part = next_part(&mut file).await?;
         if (part.len() as u64) < PART {
             return self.put(name, part, Put::Over).await;
         }
@@ -113,7 +107,7 @@ impl Objects {
         let sent = async {
             while !part.is_empty() {
                 self.noted(upload.put_part(std::mem::take(&mut part).into()).await)?;
-                part = next()?;
+                part = next_part(&mut file).await?;
             }
             self.noted(upload.complete().await).map(drop)
         };
@@ -131,7 +125,7 @@ impl Objects {
             let part = self.noted(
                 self.store.get_range(&self.path(name), start..size.min(start + PART)).await,
             )?;
-            tokio::task::block_in_place(|| file.write_all(&part)).map_err(|it| it.to_string())?;
+            blocking(|| file.write_all(&part)).await.map_err(|it| it.to_string())?;
         }
         file.rewind().map(|()| true).map_err(|it| it.to_string())
     }
@@ -226,4 +220,10 @@ impl HttpService for Http {
             .map_err(|cause| HttpError::new_boxed(HttpErrorKind::Interrupted, cause.into()))?;
         Ok(reply.map(|body| HttpResponseBody::new(Full::new(body).map_err(|never| match never {}))))
     }
+}
+
+async fn next_part(file: &mut File) -> Result<Bytes, String> {
+    let mut part = Vec::new();
+    let read = blocking(|| file.take(PART).read_to_end(&mut part)).await;
+    read.map(|_| part.into()).map_err(|it| it.to_string())
 }

@@ -2,17 +2,14 @@
 //! incident that starts at that record, and memory has them all.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use arc_swap::ArcSwap;
 use serde::{Deserialize, Serialize};
 
+use super::in_force::{InForce, Order};
 use crate::call::{Code, Item, Provenance, Refusal};
-use crate::state::{Change, Error, Store, Topic};
-use crate::sync::lock;
+use crate::state::{Error, Store, Topic};
 use crate::trace::{Receipt, number_in};
-
-const PREFIX: &str = Topic::Containments.prefix();
 
 /// Some versions, as their provenance tells them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,11 +29,19 @@ pub struct Containment {
 }
 
 #[derive(Debug)]
-pub struct Containments {
-    store: Arc<dyn Store>,
-    all: ArcSwap<BTreeMap<u64, Arc<Containment>>>,
-    /// Those that could not be stored.
-    unstored: Mutex<BTreeMap<u64, Arc<Containment>>>,
+pub struct Containments(InForce<Arc<Containment>>);
+
+impl Order for Arc<Containment> {
+    type Id = u64;
+    const TOPIC: Topic = Topic::Containments;
+
+    fn id(&self) -> u64 {
+        self.incident
+    }
+
+    fn name(incident: &u64) -> String {
+        incident.to_string()
+    }
 }
 
 impl Taint {
@@ -59,42 +64,34 @@ impl Taint {
     }
 }
 
-/// Whoever changes them does so alone.
 impl Containments {
     pub async fn open(store: Arc<dyn Store>) -> Result<Self, Error> {
-        let all = Self { store, all: ArcSwap::default(), unstored: Mutex::default() };
-        all.reload().await.map(|()| all)
+        InForce::open(store).await.map(Self)
     }
 
     pub async fn reload(&self) -> Result<(), Error> {
-        let all: Vec<Arc<Containment>> = self.store.read_all(PREFIX).await?;
-        let mut all = BTreeMap::from_iter(all.into_iter().map(|it| (it.incident, it)));
-        let mut unstored = lock(&self.unstored);
-        unstored.retain(|incident, _| !all.contains_key(incident));
-        all.extend(unstored.clone());
-        self.all.store(all.into());
-        Ok(())
+        self.0.reload().await
     }
 
     pub fn list(&self) -> Vec<Arc<Containment>> {
-        self.all.load().values().cloned().collect()
+        self.0.list()
     }
 
     pub fn get(&self, incident: u64) -> Option<Arc<Containment>> {
-        self.all.load().get(&incident).cloned()
+        self.0.all.load().get(&incident).cloned()
     }
 
     /// Whether a version is hidden as the copy of one that is. A copy of that would not be.
     pub fn hides_copy(&self, key: &str, by: &Provenance) -> bool {
         by.copy_of.is_some()
-            && self.all.load().values().any(|it| it.hidden.covers(key, by.copy_of.as_deref()))
+            && self.0.all.load().values().any(|it| it.hidden.covers(key, by.copy_of.as_deref()))
     }
 
     /// Refuses a stored item that is hidden.
     pub fn check(&self, item: &Item) -> Result<(), Refusal> {
         let stored = item.memory_key.as_deref().zip(item.provenance.as_deref());
         match stored.is_some_and(|(key, by)| {
-            self.all.load().values().any(|it| it.hidden.has(key, by)) || self.hides_copy(key, by)
+            self.0.all.load().values().any(|it| it.hidden.has(key, by)) || self.hides_copy(key, by)
         }) {
             true => Err(Refusal::new(
                 Code::Contained,
@@ -104,31 +101,11 @@ impl Containments {
         }
     }
 
-    /// It is in force before it is stored, and stays so if storing fails.
     pub async fn put(&self, containment: Containment, receipt: &Receipt) -> Result<(), Error> {
-        let (change, mut all) =
-            (Change::put(key(containment.incident), &containment, None)?, self.copy());
-        let (incident, containment) = (containment.incident, Arc::new(containment));
-        all.insert(incident, containment.clone());
-        self.all.store(all.into());
-        let stored = self.store.write(change, receipt).await;
-        stored.inspect_err(|_| drop(lock(&self.unstored).insert(incident, containment)))
+        self.0.put(vec![containment.into()], receipt).await
     }
 
     pub async fn remove(&self, incident: u64, receipt: &Receipt) -> Result<(), Error> {
-        self.store.write(Change::delete(key(incident)), receipt).await?;
-        let mut all = self.copy();
-        all.remove(&incident);
-        lock(&self.unstored).remove(&incident);
-        self.all.store(all.into());
-        Ok(())
+        self.0.remove(&[incident], receipt).await
     }
-
-    fn copy(&self) -> BTreeMap<u64, Arc<Containment>> {
-        (**self.all.load()).clone()
-    }
-}
-
-fn key(incident: u64) -> String {
-    format!("{PREFIX}{incident}")
 }

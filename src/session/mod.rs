@@ -2,6 +2,7 @@
 
 mod claims;
 mod containment;
+mod in_force;
 mod marks;
 mod suspension;
 

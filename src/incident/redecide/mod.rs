@@ -153,13 +153,14 @@ impl Scene {
                 }
             },
         };
-        tokio::task::block_in_place(|| {
+        crate::sync::blocking(|| {
             let config = config.map(|it| it.config()).transpose().map_err(bad)?;
             written.compile(config.as_ref().unwrap_or(today)).map(Arc::new).map_err(|problems| {
                 let errors = problems.iter().filter(|it| !it.is_warning()).map(Problem::brief);
                 Error::Bad(errors.collect::<Vec<_>>().join("; "))
             })
         })
+        .await
     }
 }
 

@@ -72,7 +72,7 @@ pub(super) async fn rotate(desk: Desk, Given(Rotation { keys }): Given<Rotation>
     desk.begin(Role::Admin, "keys.rotate", json!({ "keys": keys })).await?;
     let (node, _turn, mut made) = (&desk.node, desk.node.scene.turn.lock().await, Vec::new());
     for purpose in keys {
-        let rotated = tokio::task::block_in_place(|| node.data.rotate(purpose));
+        let rotated = crate::sync::blocking(|| node.data.rotate(purpose)).await;
         let (name, next) =
             rotated.map_err(|problem| Failure(StatusCode::SERVICE_UNAVAILABLE, problem.brief()))?;
         let public = match purpose {

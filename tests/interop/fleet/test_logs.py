@@ -153,6 +153,12 @@ def test_the_hub_notices_a_fork_even_with_a_new_disk(own, minio):
     assert hub.run("fleet", "verify", pod.origin).returncode == 1
 
 
+def test_a_log_that_has_shipped_nothing_yet_verifies(own):
+    hub = own.pod("hub", object_store={"ship_every": "5m"}).start()
+    result = hub.ask("fleet", "verify", hub.origin)
+    assert result["error"] is None
+
+
 def test_verifying_finds_a_changed_record_in_the_bucket(own, minio):
     pod, hub = own.start("serve", "hub")
     work(pod, 2)
