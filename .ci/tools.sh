@@ -96,6 +96,6 @@ need_interop() {
 }
 
 need_faults() {
-  need_debian faketime nginx-light strace util-linux wrk
+  need_debian faketime gcc libc6-dev nginx-light strace util-linux wrk
   need_python
 }

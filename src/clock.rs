@@ -1,20 +1,48 @@
-//! Wall-clock time and durations as people write them.
+//! The gateway's time, and durations as people write them.
 //!
 //! Code that decides takes a [`Time`] as an argument, so a past decision can be made again.
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// An instant, in microseconds since 1970. It is written as RFC 3339 in UTC.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Time(i64);
 
+/// The gateway's time less the machine's uptime, or zero while it is the wall clock's.
+static STEADY: AtomicI64 = AtomicI64::new(0);
+
+/// How long the machine has been up, asleep or not. Nobody can set this.
+pub fn uptime() -> Duration {
+    #[cfg(target_os = "linux")]
+    let since_boot = clock_gettime(ClockId::Boottime);
+    #[cfg(not(target_os = "linux"))]
+    let since_boot = clock_gettime(ClockId::Monotonic);
+    since_boot.try_into().unwrap_or_default()
+}
+
+/// Has [`Time::now`] run on from a time that held at some uptime, or else be the wall clock's.
+pub fn steer(from: Option<(Time, Duration)>) {
+    STEADY.store(from.map_or(0, |(time, uptime)| time.before(uptime).0), Relaxed);
+}
+
 impl Time {
+    /// In a gateway this does not follow a step of the wall clock.
     pub fn now() -> Self {
+        match STEADY.load(Relaxed) {
+            0 => Self::by_the_wall(),
+            booted => Self(booted).after(uptime()),
+        }
+    }
+
+    /// For what another machine checks against its own clock.
+    pub fn by_the_wall() -> Self {
         Self(Timestamp::now().as_microsecond())
     }
 

@@ -41,7 +41,7 @@ mod stores;
 mod sync;
 mod telemetry;
 mod trace;
-#[cfg(feature = "unstable")]
+#[cfg(any(test, feature = "unstable"))]
 pub mod unstable;
 mod upstream;
 

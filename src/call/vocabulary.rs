@@ -4,12 +4,13 @@
 //! `/users/alice` names a person. No pattern tells `alice` from `orders`, so a name is shown only
 //! when it is made of words from a fixed list that are common in APIs.
 
-use std::collections::HashSet;
 use std::sync::LazyLock;
+
+use rustc_hash::FxHashSet;
 
 const LONGEST: usize = 48;
 
-static WORDS: LazyLock<HashSet<&str>> =
+static WORDS: LazyLock<FxHashSet<&str>> =
     LazyLock::new(|| include_str!("vocabulary.txt").split_whitespace().collect());
 
 /// Whether `name` is listed words in snake, kebab or camel case, or a version such as `v2`.
@@ -17,7 +18,7 @@ pub fn is_common(name: &str) -> bool {
     if name.is_empty() || name.len() > LONGEST {
         return false;
     }
-    let mut word = String::new();
+    let mut word = String::with_capacity(LONGEST);
     let mut previous = '_';
     for c in name.chars() {
         let separator = matches!(c, '_' | '-' | '.');

@@ -165,11 +165,15 @@ pub(super) fn compact(
         output.reach.connect()?.post("/v1/compact", &json!({ "trust_clock": trust_clock }))?;
     output.show(&done, out, |done, out| {
         for part in ["trace", "journal"] {
-            let [before, after]: [f64; 2] = serde_json::from_str(done.raw(&format!("{part}_bytes"))).unwrap_or_default();
+            let [before, after]: [f64; 2] =
+                serde_json::from_str(done.raw(&format!("{part}_bytes"))).unwrap_or_default();
             writeln!(out, "The {part} went from {:.1} MB to {:.1} MB.", before / 1e6, after / 1e6)?;
         }
         if done.raw("deletion_paused") == "true" {
-            writeln!(out, "The clock has jumped forward, so nothing was deleted for that; if it is right, add --trust-clock.")?;
+            writeln!(
+                out,
+                "The clock has jumped, and is not followed; if it is right, add --trust-clock."
+            )?;
         }
         Ok(())
     })

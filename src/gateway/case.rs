@@ -22,7 +22,7 @@ pub(super) struct Case {
 }
 
 impl Gateway {
-    pub(super) async fn decide(&self, call: &mut Call, arrival: Arrival) -> Case {
+    pub(super) async fn decide(&self, call: &mut Call, arrival: Arrival) -> Box<Case> {
         let (policies, now) = (self.policies.load_full(), Time::now());
         let mut is_degraded = false;
         match self.recall(&mut call.subject, &policies, now).await {
@@ -58,7 +58,7 @@ impl Gateway {
         record.candidate = self.second_opinion(call, (&inspection, &judged.verdict), now);
         let traces =
             unblocking(&call.items, || self.traces(call, &judge, &mut inspection, &judged));
-        Case { policies, inspection, judged, record, traces }
+        Box::new(Case { policies, inspection, judged, record, traces })
     }
 
     /// Looks up what the store knows of the caller.

@@ -128,7 +128,7 @@ impl Gateway {
                 let unfit = || Refusal::new(Code::TooLarge, "the chain does not fit in a header");
                 headers.insert(
                     CHAIN_HEADER,
-                    attest(caller, agent, &self.keys, Time::now()).ok_or_else(unfit)?,
+                    attest(caller, agent, &self.keys, Time::by_the_wall()).ok_or_else(unfit)?,
                 );
             }
             Some(Callee::Local(agent)) => {

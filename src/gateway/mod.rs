@@ -15,6 +15,7 @@ mod prepare;
 mod record;
 mod refusals;
 mod rehearsal;
+mod shares;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -30,6 +31,7 @@ pub use peers::Peers;
 pub use prepare::Preparation;
 pub use refusals::Refusals;
 pub use rehearsal::{Rehearsal, Rehearsed};
+pub use shares::Shares;
 
 use crate::approval::Approvals;
 use crate::call::{ApprovalId, Call, Decision, Item, Refusal, Resource};
@@ -64,6 +66,7 @@ pub struct Gateway {
     pub evidence: Arc<Evidence>,
     pub approvals: Approvals,
     pub held: Held,
+    pub shares: Shares,
     pub limits: Arc<Limits>,
     pub replies: Replies,
     pub refusals: Refusals,
@@ -93,7 +96,7 @@ pub trait Target {
 
     /// `changed` takes the place of the call's items, if they were opened or sanitized.
     fn forward(
-        self,
+        self: Box<Self>,
         changed: Option<Vec<Item>>,
         receipt: &Receipt,
         exchange: &mut Exchange,
@@ -152,17 +155,27 @@ pub struct Handled<R> {
 }
 
 impl Gateway {
-    pub async fn handle<T: Target>(
+    /// A future is copied whole into each one that awaits it, so what is large here is boxed.
+    pub fn handle<T: Target>(
+        self: &Arc<Self>,
+        arrival: Arrival,
+        call: Call,
+        target: T,
+    ) -> impl Future<Output = Handled<T::Reply>> {
+        Box::pin(self.pass(arrival, call, Box::new(target)))
+    }
+
+    async fn pass<T: Target>(
         self: &Arc<Self>,
         mut arrival: Arrival,
         mut call: Call,
-        mut target: T,
+        mut target: Box<T>,
     ) -> Handled<T::Reply> {
         // Inspect, open, decide and admit. After a hold, all of that is done afresh.
         let came = arrival.instant;
         let (mut case, admission) = loop {
             let mut case = self.decide(&mut call, arrival).await;
-            let halt = match self.admit(&call, &mut case, &mut target, arrival.approval).await {
+            let halt = match self.admit(&call, &mut case, &mut *target, arrival.approval).await {
                 Ok(admission) => break (case, admission),
                 Err(halt) => halt,
             };
@@ -173,7 +186,7 @@ impl Gateway {
                         .await;
                 }
                 Halt::Unapproved => {
-                    match Box::pin(self.hold(arrival, came, &call, case, target.sent())).await {
+                    match Box::pin(self.hold(arrival, came, &call, *case, target.sent())).await {
                         Ok(again) => arrival = again,
                         Err(refused) => return refused,
                     }
@@ -192,22 +205,22 @@ impl Gateway {
 
         // Forward, and inspect and decide the reply. The exchange records the outcome.
         let (enforced, record) = (case.record.enforced, receipt.record().map(str::to_owned));
-        let (subject, request) = (call.subject, case.record);
-        let mut exchange = Exchange::open(
+        let mut exchange = Box::new(Exchange::open(
             self.clone(),
             case.policies,
-            subject,
-            request,
+            call.subject,
+            case.record,
             admission,
             receipt.clone(),
             arrival,
-        );
+        ));
         let answer = async {
-            exchange.hand_over(case.inspection, &case.judged.issued).await?;
+            let _place = self.shares.take(&exchange.subject().resource)?;
+            exchange.hand_over(&mut case.inspection, &case.judged.issued).await?;
             let suspended = exchange.suspended();
             let answer = tokio::select! {
                 biased;
-                answer = target.forward(case.judged.changed.take(), &receipt, &mut exchange) => answer?,
+                answer = Box::pin(target.forward(case.judged.changed.take(), &receipt, &mut exchange)) => answer?,
                 refusal = suspended => return Err(refusal),
             };
             exchange.release().await.map(|()| answer)
@@ -218,7 +231,7 @@ impl Gateway {
             decision,
             enforced,
             record,
-            result: answer.map(|answer| T::deliver(answer, exchange)),
+            result: answer.map(|answer| T::deliver(answer, *exchange)),
         }
     }
 

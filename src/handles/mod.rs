@@ -3,6 +3,8 @@
 //! A handle is a keyed hash of its scope, its kind and its value, so making one needs no look-up.
 //! `handle/HASH` holds the value, and the scope in which it may be opened.
 
+#[cfg(any(test, feature = "unstable"))]
+pub mod fuzz;
 mod mint;
 
 use std::collections::{BTreeMap, BTreeSet};

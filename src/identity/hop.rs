@@ -174,7 +174,7 @@ impl Peers {
     fn take(&self, id: String, expires: i64) -> bool {
         let (taken, room) = &mut *lock(&self.taken);
         if taken.len() >= *room {
-            let now = Time::now().micros() / 1_000_000;
+            let now = Time::by_the_wall().micros() / 1_000_000;
             taken.retain(|_, expires| now <= *expires);
             *room = (taken.len() * 2).max(1024);
         }

@@ -206,7 +206,10 @@ impl Issuer {
             role: None,
             user: None,
             session: None,
-            lifetime: Lifetime::until(Time::from_micros((expires * 1e6) as i64)),
+            lifetime: Lifetime::until(
+                Time::now()
+                    .after(Time::from_micros((expires * 1e6) as i64).since(Time::by_the_wall())),
+            ),
         };
         Ok(match &self.config.holders {
             Holders::Agents { agents, user_claim, session_claim } => Bearer {

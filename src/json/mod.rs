@@ -4,6 +4,8 @@
 //! spans, which serde does not give. The reader also refuses a repeated key: two parsers can
 //! disagree on which one counts.
 
+#[cfg(any(test, feature = "unstable"))]
+pub mod fuzz;
 mod number;
 mod parse;
 mod string;

@@ -1,19 +1,11 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::fuzz::to_serde;
 use super::*;
 
 fn read(text: &str) -> Result<Document<&str>, Error> {
     Document::parse(text, Rules::strict(64))
-}
-
-fn to_serde(value: Value<'_>) -> serde_json::Value {
-    match value.ty() {
-        Type::String => value.as_str().unwrap().into(),
-        Type::Array => value.elements().map(to_serde).collect(),
-        Type::Object => value.members().map(|(k, v)| (k.as_str().unwrap(), to_serde(v))).collect(),
-        _ => serde_json::from_str(value.raw()).unwrap(),
-    }
 }
 
 #[test]

@@ -205,6 +205,7 @@ impl DataFolder {
         let failed = |error: io::Error| failure(&self.layout.0, &error);
         let name = Keys::add(&self.layout.keys(), &self.lid, purpose).map_err(failed)?;
         let keys = Keys::open(&self.layout.keys(), &self.lid)?;
+        match_keys(&self.layout, &read_text(&self.layout.node()).map_err(failed)?, &keys)?;
         list_keys(&self.layout, &keys).map_err(failed).map(|()| (name, keys))
     }
 
@@ -241,6 +242,7 @@ impl DataFolder {
 }
 
 fn list_keys(layout: &Layout, keys: &Keys) -> io::Result<()> {
+    File::open(layout.keys())?.sync_all()?;
     write_durably(
         &layout.node(),
         format!("{FORMAT}\n{}\n", keys.fingerprints.join("\n")).as_bytes(),
@@ -254,10 +256,16 @@ fn reachable(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
+/// One that is there is synced too, since whoever made it may not have got that far.
 pub fn make_folder(path: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem};
     if path.is_dir() {
-        return Ok(());
+        return sync_parent(path).or_else(|error| match error.kind() {
+            InvalidInput | PermissionDenied | ReadOnlyFilesystem => Ok(()),
+            _ => Err(error),
+        });
     }
+    path.parent().filter(|it| !it.as_os_str().is_empty()).map_or(Ok(()), make_folder)?;
     DirBuilder::new().recursive(true).mode(0o700).create(path)?;
     sync_parent(path)
 }

@@ -112,7 +112,8 @@ impl Keys {
 
     fn open(folder: &Path, lid: &Lid) -> Result<Self, Problem> {
         Self::of(&|purpose, number| read(folder, lid, purpose, number), &|purpose, number| {
-            purpose.file(folder, number).exists()
+            // If that cannot be told, reading it says why.
+            purpose.file(folder, number).try_exists().unwrap_or(true)
         })
     }
 
@@ -164,8 +165,10 @@ impl Keys {
 
     /// Writes the next key of a purpose, and gives its name.
     fn add(folder: &Path, lid: &Lid, purpose: Purpose) -> std::io::Result<String> {
-        let number =
-            (1..).find(|number| !purpose.file(folder, *number).exists()).unwrap_or_default();
+        let mut number = 1;
+        while purpose.file(folder, number).try_exists()? {
+            number += 1;
+        }
         let name = purpose.name(number);
         lid.write(&purpose.file(folder, number), &name, &random()?)?;
         Ok(name)

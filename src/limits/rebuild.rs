@@ -24,6 +24,8 @@ const FORMAT: &str = "aegis-ledger 1";
 pub struct Rebuild<'a> {
     pub config: &'a Config,
     pub data: &'a DataFolder,
+    /// Nothing that lasts beyond this is forgotten.
+    pub now: Time,
     /// When the oldest approval that is still kept was asked for.
     pub oldest_approval: Option<Time>,
 }
@@ -65,10 +67,10 @@ impl Rebuild<'_> {
         let Some((stored, mut snapshot)) = self.start().map_err(damaged)? else {
             return Ok(Ledger::new(&self.config.limits));
         };
-        snapshot.advance(&stored, u64::MAX).map_err(damaged)?;
+        snapshot.advance(&stored, u64::MAX, self.now).map_err(damaged)?;
         let unknown = Closing::without_reply(Executed::Unknown, Time::now());
         snapshot.open.values().for_each(|booked| snapshot.ledger.close(booked, &unknown));
-        snapshot.ledger.forget_expired(unknown.time);
+        snapshot.ledger.forget_expired(self.now);
         Ok(snapshot.ledger)
     }
 
@@ -76,7 +78,7 @@ impl Rebuild<'_> {
     pub fn save(&self, path: PathBuf) -> Result<(), Problem> {
         let Some((stored, mut snapshot)) = self.start().map_err(damaged)? else { return Ok(()) };
         let newest = stored.segments().last().copied().unwrap_or_default();
-        snapshot.advance(&stored, newest).map_err(damaged)?;
+        snapshot.advance(&stored, newest, self.now).map_err(damaged)?;
         snapshot.next = newest;
         let write = |path: &Path| {
             let body = serde_json::to_string(&snapshot)?;
@@ -96,7 +98,7 @@ impl Rebuild<'_> {
         // The slack is for a call that ran long, and for a claim that outlasts its call.
         let longest = claims.map(|same| same.within).chain(windows).max();
         let since =
-            longest.map(|longest| Time::now().before(longest + Duration::from_secs(24 * 3600)));
+            longest.map(|longest| self.now.before(longest + Duration::from_secs(24 * 3600)));
         let Some(since) = since.into_iter().chain(self.oldest_approval).min() else {
             return Ok(None);
         };
@@ -107,12 +109,13 @@ impl Rebuild<'_> {
                 || stored.handovers().iter().any(|it| it.from.origin == saved.origin))
                 && stored.segments().contains(&saved.next)
         };
-        let files = [self.data.layout.ledger(), self.data.layout.pruned_ledger()];
-        let [newest, pruned] = files.map(|file| self.saved(&file).filter(fits));
-        // The records behind the second are gone, so it is used for as much as it still says.
-        let saved = newest
-            .filter(|it| it.ledger.is_for(&self.config.limits))
-            .or(pruned.map(|it| Snapshot { ledger: it.ledger.adapted(&self.config.limits), ..it }));
+        let newest = self.saved(&self.data.layout.ledger()).ok().flatten().filter(fits);
+        let saved = match newest.filter(|it| it.ledger.is_for(&self.config.limits)) {
+            // The records behind this one are gone, so it is used for as much as it still says.
+            None => (self.saved(&self.data.layout.pruned_ledger())?.filter(fits))
+                .map(|it| Snapshot { ledger: it.ledger.adapted(&self.config.limits), ..it }),
+            newest => newest,
+        };
         let earliest = saved.as_ref().map_or(0, |saved| saved.next);
         for &next in stored.segments().iter().rev().take_while(|&&segment| segment > earliest) {
             if stored.started(next)?.is_some_and(|time| time < since) {
@@ -128,10 +131,16 @@ impl Rebuild<'_> {
         Snapshot { origin: stored.origin().to_owned(), next, ledger, open }
     }
 
-    fn saved(&self, file: &Path) -> Option<Snapshot> {
-        let text = std::fs::read_to_string(file).ok()?;
-        let (_, body) = text.split_once('\n').filter(|(seal, body)| *seal == self.seal(body))?;
-        serde_json::from_str(body).ok()
+    fn saved(&self, file: &Path) -> Result<Option<Snapshot>, Fault> {
+        let bad =
+            |cause: &dyn std::fmt::Display| Fault::Other(format!("{}: {cause}", file.display()));
+        let text = match std::fs::read_to_string(file) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+            text => text.map_err(|error| bad(&error))?,
+        };
+        let sealed = text.split_once('\n').filter(|(seal, body)| *seal == self.seal(body));
+        let saved = sealed.and_then(|(_, body)| serde_json::from_str(body).ok());
+        saved.map(Some).ok_or_else(|| bad(&"it was changed, or a later version wrote it"))
     }
 
     fn seal(&self, body: &str) -> String {
@@ -141,7 +150,7 @@ impl Rebuild<'_> {
 
 impl Snapshot {
     /// Takes in the records before `end`.
-    fn advance(&mut self, stored: &Stored, end: u64) -> Result<(), Fault> {
+    fn advance(&mut self, stored: &Stored, end: u64, now: Time) -> Result<(), Fault> {
         let [limits, claims, outcome] =
             [r#","limits":[{"#, r#","claims":[{"#, r#","kind":"outcome","#].map(Finder::new);
         let (mut walk, mut latest) = (stored.walk_from(self.next)?, Time::default());
@@ -164,11 +173,11 @@ impl Snapshot {
                     self.book(admitted);
                 }
                 if record.seq % 1_000_000 == 0 {
-                    self.ledger.forget_expired(latest.min(Time::now()));
+                    self.ledger.forget_expired(latest.min(now));
                 }
             }
         }
-        self.ledger.forget_expired(latest.min(Time::now()));
+        self.ledger.forget_expired(latest.min(now));
         Ok(())
     }
 

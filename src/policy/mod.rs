@@ -14,7 +14,7 @@ mod rule;
 mod schema;
 mod signed;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 pub use bounds::Bound;
@@ -24,6 +24,7 @@ pub use files::{Stamp, Written, test_files};
 pub use schema::schema_text;
 pub use signed::{BundleKey, Signed};
 
+use rustc_hash::FxHashMap;
 use smol_str::SmolStr;
 
 use crate::call::{Action, Kind, Name, Resource, Subject};
@@ -43,7 +44,7 @@ pub struct PolicySet {
     written: Option<Written>,
     rules: Vec<Rule>,
     /// Cedar tries every policy that it is given, so each situation gets only its own.
-    slices: HashMap<(Action, Resource), Slice>,
+    slices: FxHashMap<(Action, Resource), Slice>,
     entities: Hierarchy,
     /// The limits that some rule reads in `context.spent`.
     limits_read: Vec<Name>,
@@ -102,10 +103,10 @@ impl PolicySet {
     /// `sources` are the policy files, each with its path below the policy folder.
     pub fn compile(config: &Config, sources: &[(String, Source)]) -> Result<Self, Vec<Problem>> {
         let model = Model::new(config).map_err(|problem| vec![problem])?;
-        let (rules, mut problems) = rule::parse_all(sources, &model);
+        let (rules, mut problems) = rule::parse_all(sources, &model, config);
         let (entities, situations) =
             model.world(config, &rules).map_err(|problem| vec![problem])?;
-        let mut slices = HashMap::new();
+        let mut slices = FxHashMap::default();
         let mut applies = vec![Vec::new(); rules.len()];
         for situation in &situations {
             let mut slice =

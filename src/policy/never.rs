@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use cedar_policy_core::ast::{ActionConstraint, Expr, PrincipalOrResourceConstraint as Scope};
+use rustc_hash::FxHashMap;
 
 use super::Slice;
 use super::bounds::{Bound, Comparison};
@@ -19,7 +20,7 @@ const MAX_MIXES: usize = 512;
 pub(super) fn applies(
     rule: &Rule,
     situations: &[&Situation],
-    (rules, slices): (&[Rule], &HashMap<(Action, Resource), Slice>),
+    (rules, slices): (&[Rule], &FxHashMap<(Action, Resource), Slice>),
 ) -> Option<Problem> {
     let overruled_in = |it: &Situation| {
         let others = &slices.get(&(it.action.clone(), it.resource.clone()))?.rules;

@@ -12,9 +12,9 @@ use cedar_policy_core::parser::Loc;
 use miette::Diagnostic;
 
 use super::reads::{self, Read};
-use super::schema::{Model, Situation};
+use super::schema::{Model, Narrowed, Situation};
 use crate::call::{Action, Kind, Name};
-use crate::config::Dlp;
+use crate::config::{Config, Dlp};
 use crate::source::{Problem, Source};
 
 const ANNOTATIONS: [&str; 5] = ["id", "reason", "shadow", "approval", "sanitize"];
@@ -38,7 +38,12 @@ pub(super) struct Rule {
 }
 
 /// The rules of all files in the order written, and whatever is wrong with them.
-pub(super) fn parse_all(sources: &[(String, Source)], model: &Model) -> (Vec<Rule>, Vec<Problem>) {
+pub(super) fn parse_all(
+    sources: &[(String, Source)],
+    model: &Model,
+    config: &Config,
+) -> (Vec<Rule>, Vec<Problem>) {
+    let mut narrowed = Narrowed::new(config);
     let (mut rules, mut problems) = (Vec::<Rule>::new(), Vec::new());
     let mut places = HashMap::new();
     for (file, source) in sources {
@@ -56,7 +61,7 @@ pub(super) fn parse_all(sources: &[(String, Source)], model: &Model) -> (Vec<Rul
                             format!("the id `{}` is also used at {}", rule.id, other.locate(at));
                         problems.push(rule.error(None, message));
                     }
-                    problems.extend(rule.validate(&policy, model));
+                    problems.extend(rule.validate(&policy, model, &mut narrowed));
                     rules.push(rule);
                 }
             }
@@ -164,12 +169,20 @@ impl Rule {
         Ok(())
     }
 
-    fn validate(&self, policy: &Policy, model: &Model) -> Vec<Problem> {
+    fn validate(
+        &self,
+        policy: &Policy,
+        model: &Model,
+        narrowed: &mut Narrowed<'_>,
+    ) -> Vec<Problem> {
         let named = policy.new_id(PolicyId::new(&self.id));
         let Ok(set) = cedar_policy::PolicySet::from_policies([named]) else {
             return vec![self.error(None, "this policy cannot be validated")];
         };
-        let result = model.validator.validate(&set, ValidationMode::Strict);
+        // Only the whole schema can suggest what was meant.
+        let quick = narrowed.validator(self).map(|it| it.validate(&set, ValidationMode::Strict));
+        let result = (quick.filter(|it| it.validation_passed()))
+            .unwrap_or_else(|| model.validator.validate(&set, ValidationMode::Strict));
         let errors =
             result.validation_errors().map(|error| locate(&self.source, self.span(None), error));
         // A rule for every tool of a config that has none yet can never apply, and is no mistake.

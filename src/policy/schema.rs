@@ -1,11 +1,11 @@
 //! The Cedar schema and entities that a config amounts to.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt::Write;
 use std::sync::{Arc, LazyLock};
 
 use cedar_policy::{Entity, EntityId, EntityTypeName, EntityUid, Schema, Validator};
-use cedar_policy_core::ast::EntityUID;
+use cedar_policy_core::ast::{ActionConstraint, EntityUID, ExprKind, Literal};
 use cedar_policy_core::entities::Entities;
 
 use super::rule::Rule;
@@ -33,6 +33,44 @@ pub(super) struct Situation {
     /// On an open upstream, `NAME.*` is every request, so a scope that names it takes this in too.
     pub alias: Option<Arc<EntityUID>>,
     pub tool: Option<Arc<ToolConfig>>,
+}
+
+/// Cedar checks a policy against each action of a schema. For one that names its tools, a schema
+/// with only those gives the same answer, and many policies over many tools then load in linear time.
+pub(super) struct Narrowed<'a> {
+    config: &'a Config,
+    known: HashMap<Vec<String>, Option<Validator>>,
+}
+
+impl<'a> Narrowed<'a> {
+    pub fn new(config: &'a Config) -> Self {
+        Self { config, known: HashMap::new() }
+    }
+
+    pub fn validator(&mut self, rule: &Rule) -> Option<&Validator> {
+        let scope =
+            Some(rule.policy.action_constraint()).filter(|it| **it != ActionConstraint::Any)?;
+        let names = Vec::from_iter(
+            scope.iter_euids().map(|uid| AsRef::<str>::as_ref(uid.eid()).to_owned()),
+        );
+        let mut conditions =
+            rule.policy.non_scope_constraints().into_iter().flat_map(|it| it.subexpressions());
+        if names.iter().any(|name| name == "call" || name.ends_with('*'))
+            || conditions.any(|it| matches!(it.expr_kind(), ExprKind::Lit(Literal::EntityUID(uid)) if uid.is_action()))
+        {
+            return None;
+        }
+        // The policies of one tool mostly stand together.
+        if self.known.len() > 64 {
+            self.known.clear();
+        }
+        let narrow = |names: &Vec<String>| {
+            let text =
+                schema_with(self.config, &|tool| names.iter().any(|name| **name == *tool.action));
+            Some(Validator::new(Schema::from_cedarschema_str(&text).ok()?.0))
+        };
+        self.known.entry(names).or_insert_with_key(narrow).as_ref()
+    }
 }
 
 impl Situation {
@@ -147,6 +185,10 @@ fn public_uid(ty: &'static str, id: &str) -> Option<EntityUid> {
 
 /// The schema in Cedar's own syntax, as `aegis policy schema` prints it.
 pub fn schema_text(config: &Config) -> String {
+    schema_with(config, &|_| true)
+}
+
+fn schema_with(config: &Config, is_wanted: &dyn Fn(&ToolConfig) -> bool) -> String {
     let checks: Vec<_> = config.checks.keys().map(|name| format!("\"{name}\": Bool")).collect();
     let windowed = config.limits.iter().filter(|limit| limit.per.is_some());
     let spent: Vec<_> = windowed.map(|limit| format!("\"{}\": Use", limit.id)).collect();
@@ -179,7 +221,9 @@ pub fn schema_text(config: &Config) -> String {
             action(&format!("\"{}\" in [{groups}]", open_action(name)), "Upstream", "tool: String");
             groups += &format!(", \"{}\"", open_action(name));
         }
-        for tool in upstream.tools.values().chain(upstream.methods.values()) {
+        for tool in
+            upstream.tools.values().chain(upstream.methods.values()).filter(|it| is_wanted(it))
+        {
             let mut fields = format!("tool: String, input: {}", cedar_type(&tool.input));
             let facts = tool.facts.iter().map(|(name, fact)| {
                 format!("\"{name}\": {{ value: {}, {ITEM} }}", cedar_type(&fact.shape))

@@ -2,6 +2,8 @@
 
 mod body;
 mod coding;
+#[cfg(any(test, feature = "unstable"))]
+pub mod fuzz;
 pub mod mcp;
 mod media;
 mod native;
@@ -13,12 +15,14 @@ mod resume;
 mod reveal;
 pub mod store;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use http::header::{CONTENT_TYPE, UPGRADE};
 use http::request::Parts;
 use http::{Method, Request, Response};
+use rustc_hash::FxHashMap;
 use tokio_util::sync::CancellationToken;
 
 use crate::call::{Caller, Code, Mode, Name, Refusal};
@@ -40,9 +44,9 @@ pub struct Front {
     config: Arc<Config>,
     gateway: Arc<Gateway>,
     identity: Arc<Identity>,
-    proxies: HashMap<Name, Proxy>,
-    servers: HashMap<Name, Arc<mcp::Server>>,
-    stores: HashMap<Name, store::Remote>,
+    proxies: FxHashMap<Name, Proxy>,
+    servers: FxHashMap<Name, Arc<mcp::Server>>,
+    stores: FxHashMap<Name, store::Remote>,
     local_calls: proxy::Calls,
     claims: Claims,
     budget: Budget,
@@ -66,7 +70,7 @@ impl Front {
     ) -> Result<Self, Problem> {
         let config = gateway.config.clone();
         let (mut proxies, mut servers, mut stores) =
-            (HashMap::new(), HashMap::new(), HashMap::new());
+            (FxHashMap::default(), FxHashMap::default(), FxHashMap::default());
         for (name, upstream) in &config.upstreams {
             match (upstream.protocol, &upstream.endpoint) {
                 (Protocol::Http, Endpoint::Remote(remote))
@@ -106,13 +110,13 @@ impl Front {
     }
 
     /// `hung_up` says that the client no longer waits for the reply's head.
-    pub async fn serve(
+    pub fn serve(
         self: &Arc<Self>,
         request: Request<Body>,
         client: &Client,
         hung_up: CancellationToken,
-    ) -> Response<Body> {
-        problem::respond(self.route(request, client, hung_up).await)
+    ) -> impl Future<Output = Response<Body>> {
+        self.route(request, client, hung_up).map(problem::respond)
     }
 
     async fn route(
@@ -140,13 +144,13 @@ impl Front {
         let identified = async {
             welcome?;
             if self.gateway.peers.exist() && self.identity.issued.lacks(&head.headers) {
-                self.gateway.catch_up().await?;
+                Box::pin(self.gateway.catch_up()).await?;
             }
             self.identity.identify(&mut head, client, session, callee).await
         };
         let caller = match identified.await {
             Ok(caller) => Arc::new(caller),
-            Err(refusal) => return self.gateway.turn_away(arrival, None, refusal).await,
+            Err(refusal) => return Box::pin(self.gateway.turn_away(arrival, None, refusal)).await,
         };
         let inbound = Inbound { arrival, caller, head, path, body, hung_up };
         if first == "v1" && inbound.path.segments.first().is_some_and(|it| it == "approvals") {
@@ -156,31 +160,39 @@ impl Front {
     }
 
     /// `first` is the segment that has been taken off the path.
-    async fn dispatch(self: &Arc<Self>, first: &str, inbound: Inbound) -> Handled<Response<Body>> {
+    fn dispatch<'a>(
+        self: &'a Arc<Self>,
+        first: &str,
+        inbound: Inbound,
+    ) -> BoxFuture<'a, Handled<Response<Body>>> {
         let refusal = match (
             unsupported(&inbound.head),
             self.proxies.get(first),
             self.servers.get(first),
         ) {
             (Some(refusal), ..) => refusal,
-            (_, Some(proxy), _) => return proxy.serve(self, inbound).await,
-            (_, _, Some(server)) => return Box::pin(server.serve(self, inbound)).await,
+            (_, Some(proxy), _) => return proxy.serve(self, inbound),
+            (_, _, Some(server)) => return Box::pin(server.serve(self, inbound)),
             _ if let Some(store) = self.stores.get(first) => {
-                return Box::pin(store.serve(self, inbound)).await;
+                return Box::pin(store.serve(self, inbound));
             }
             _ if first == "v1" && inbound.path.segments == ["reveal"] => {
-                return Box::pin(reveal::serve(self, inbound)).await;
+                return Box::pin(reveal::serve(self, inbound));
             }
             _ if first == "v1" && inbound.path.segments.first().is_some_and(|it| it == "calls") => {
-                return Box::pin(self.local_calls.finish(self, inbound)).await;
+                return Box::pin(self.local_calls.finish(self, inbound));
             }
-            _ if first == "v1" => return Box::pin(native::serve(self, inbound)).await,
+            _ if first == "v1" => return Box::pin(native::serve(self, inbound)),
             _ => Refusal::new(
                 Code::UnknownRoute,
                 "the path starts with no upstream's name; it should be /{upstream}/... or /v1/...",
             ),
         };
-        self.gateway.turn_away(inbound.arrival, Some(inbound.caller.agent.clone()), refusal).await
+        Box::pin(self.gateway.turn_away(
+            inbound.arrival,
+            Some(inbound.caller.agent.clone()),
+            refusal,
+        ))
     }
 
     /// Reads upstreams' credentials again, and ends idle MCP servers.

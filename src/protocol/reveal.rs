@@ -69,7 +69,7 @@ impl Target for Answer<'_> {
     }
 
     async fn forward(
-        self,
+        self: Box<Self>,
         opened: Option<Vec<Item>>,
         receipt: &Receipt,
         exchange: &mut Exchange,

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use super::{Folder, Position, write_durably};
+use super::{Folder, Position, sync_parent, write_durably};
 
 /// How far ahead of the last batch a file is filled with zeros.
 const AHEAD: u64 = 1 << 20;
@@ -28,7 +28,12 @@ impl Appender {
 
     /// Continues a segment at `end`, and cuts what follows.
     pub fn resume(folder: Folder, end: Position) -> io::Result<Self> {
-        let file = File::options().write(true).open(folder.file(end.segment))?;
+        let path = folder.file(end.segment);
+        let file = File::options().read(true).write(true).open(&path)?;
+        if folder.mark()? < end {
+            rewrite_last_batch(&file, end.offset)?;
+            sync_parent(&path)?;
+        }
         // A write that was torn at its very last byte lacks only this.
         file.write_all_at(b"\n", end.offset.saturating_sub(1))?;
         let mut appender = Self { folder, file, end, room: end.offset };
@@ -102,5 +107,20 @@ impl Appender {
         if let Err(error) = self.folder.set_mark(self.end) {
             tracing::warn!(%error, folder = %self.folder.path.display(), "cannot update the mark");
         }
+    }
+}
+
+/// Its sync may have failed. Then it is read from memory, and no later sync would take it to the disk.
+fn rewrite_last_batch(file: &File, end: u64) -> io::Result<()> {
+    let mut length = 1 << 16;
+    loop {
+        let start = end.saturating_sub(length);
+        let mut tail = vec![0; (end - start).saturating_sub(1) as usize];
+        file.read_exact_at(&mut tail, start)?;
+        let earlier = memchr::memmem::rfind(&tail, b" end\n").map(|at| at + 5);
+        if let Some(at) = earlier.or((start == 0).then_some(0)) {
+            return file.write_all_at(tail.split_at(at).1, start + at as u64);
+        }
+        length *= 8;
     }
 }

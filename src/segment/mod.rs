@@ -5,6 +5,8 @@
 //! authenticate. Files are filled with zeros ahead of use, so a sync has no metadata to write.
 
 mod append;
+#[cfg(any(test, feature = "unstable"))]
+pub mod fuzz;
 mod read;
 
 use std::fs::{self, File};

@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::dlp::Scanner;
 use crate::evidence::Evidence;
 use crate::fleet::{Ground, Hub, Shipper};
-use crate::gateway::{Gateway, Held, Peers, Refusals};
+use crate::gateway::{Gateway, Held, Peers, Refusals, Shares};
 use crate::handles::Vault;
 use crate::identity::Identity;
 use crate::incident::Scene;
@@ -89,6 +89,7 @@ impl Node {
         let space = Space::open(&data.layout, config.trace);
         let (scanner, keys, checked) =
             (Scanner::new(&config.dlp)?, data.keys.clone(), Checked::read(&data)?);
+        let horizon = Horizon::open(data.layout.clock(), checked.last_time);
         let (storage, torn) = match database {
             Some(database) => (Storage::Postgres(Postgres::new(database, keys.clone()).into()), 0),
             None => {
@@ -112,7 +113,7 @@ impl Node {
         let limits = Arc::new(Limits::new(config.clone(), keys.clone(), store.clone()));
         let approvals = Approvals::open(store.clone(), limits.clone()).await.map_err(unreadable)?;
         if store.shared().is_none() {
-            limits.restore(&rebuild(&config, &data, &approvals))?;
+            limits.restore(&rebuild(&config, &data, &approvals, &horizon))?;
         }
         identity.issued.load(&*store).await.map_err(unreadable)?;
         let ledger = Arc::new(Ledger::open(
@@ -148,6 +149,7 @@ impl Node {
             .into(),
             approvals,
             held: Held::new(&config),
+            shares: Shares::new(&config),
             limits,
             replies: Replies(store.clone()),
             refusals: Refusals::default(),
@@ -181,7 +183,6 @@ impl Node {
             data.layout.clone(),
             hub,
         ));
-        let horizon = Horizon::open(data.layout.clock());
         let (tally, (visits, verified)) = (Tallies::new(scene.clone()).into(), Default::default());
         Ok(Self {
             config,
@@ -205,7 +206,7 @@ impl Node {
     pub fn save_ledger(&self, file: PathBuf) -> Result<(), Problem> {
         match self.storage {
             Storage::Embedded(_) => {
-                rebuild(&self.config, &self.data, &self.gateway.approvals).save(file)
+                rebuild(&self.config, &self.data, &self.gateway.approvals, &self.horizon).save(file)
             }
             Storage::Postgres(_) => Ok(()),
         }
@@ -233,10 +234,20 @@ impl Node {
     }
 }
 
-fn rebuild<'a>(config: &'a Config, data: &'a DataFolder, approvals: &Approvals) -> Rebuild<'a> {
+fn rebuild<'a>(
+    config: &'a Config,
+    data: &'a DataFolder,
+    approvals: &Approvals,
+    horizon: &Horizon,
+) -> Rebuild<'a> {
     Rebuild {
         config,
         data,
-        oldest_approval: approvals.list().first().map(|approval| approval.created),
+        now: horizon.now(),
+        // Approvals that seem to have expired may count again once the clock is set right.
+        oldest_approval: match horizon.is_paused() {
+            true => Some(Time::default()),
+            false => approvals.list().first().map(|approval| approval.created),
+        },
     }
 }

@@ -44,7 +44,15 @@ pub(super) fn start(
     Ok(())
 }
 
+/// Lets calls go first where they share a core with this thread.
+fn give_way() {
+    // Elsewhere a priority is the whole process's.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::nice(10);
+}
+
 fn follow_trace(node: &Node) {
+    give_way();
     while !node.gateway.draining.is_cancelled() {
         node.tally.follow();
         std::thread::sleep(4 * LOOK_EVERY);
@@ -53,6 +61,7 @@ fn follow_trace(node: &Node) {
 
 /// Saves the ledger when the trace has moved on to another segment.
 fn keep_books(node: &Node) {
+    give_way();
     let (mut saved_at, mut forgot) = (0, Instant::now());
     while !node.gateway.draining.is_cancelled() {
         std::thread::sleep(LOOK_EVERY);
@@ -100,6 +109,7 @@ fn watch_files(
 
 /// A start checks only the newest segment, so that it is quick whatever the trace's size.
 fn verify_trace(node: &Node) {
+    give_way();
     let verified = loop {
         let open = || Stored::open(node.data.layout.trace());
         let verified = open()

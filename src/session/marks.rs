@@ -95,7 +95,7 @@ fn join(chain: &mut Vec<Name>, more: &[Name]) {
 /// Sessions are named by their keyed hashes.
 impl Sessions {
     pub async fn open(store: Arc<dyn Store>, retention: Duration) -> Result<Self, Error> {
-        let first = store.scan(PREFIX.into(), String::new(), 1, Time::now()).await?;
+        let first = store.scan(PREFIX.into(), String::new(), 1, Time::default()).await?;
         Ok(Self {
             any: (!first.is_empty() || store.shared().is_some()).into(),
             turns: Turns::new(store.clone(), Sort::Sessions),

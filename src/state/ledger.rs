@@ -172,8 +172,8 @@ impl Ledger {
         };
         let mut all = Vec::new();
         for (number, given) in (1..).zip(text.split_inclusive('\n')) {
-            let parse = || serde_json::from_str(given.split_once(' ')?.1).ok();
-            match parse().filter(|line| self.spell(line) == given.trim()) {
+            // One whose end was damaged was acknowledged.
+            match self.parse(given.trim()).or_else(|| self.parse(but_last(given))) {
                 Some(line) => all.push(line),
                 None if ["", &self.header()].contains(&given.trim()) || !given.ends_with('\n') => {}
                 None => return Err(bad(number)),
@@ -187,11 +187,14 @@ impl Ledger {
             File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
         let (start, mut tail) = (file.metadata()?.len().saturating_sub(1 << 16), Vec::new());
         file.seek(SeekFrom::Start(start)).and_then(|_| file.read_to_end(&mut tail))?;
-        let whole = start + memchr::memrchr(b'\n', &tail).map_or(0, |end| end as u64 + 1);
+        let ended = memchr::memrchr(b'\n', &tail).map_or(0, |end| end + 1);
+        let (whole, unended) =
+            (start + ended as u64, String::from_utf8_lossy(tail.split_at(ended).1));
         let header = (whole == 0).then(|| self.header());
+        let last = self.parse(&unended).or_else(|| self.parse(but_last(&unended)));
         let text: String = header
             .into_iter()
-            .chain(lines.iter().map(|line| self.spell(line)))
+            .chain(last.iter().chain(lines).map(|line| self.spell(line)))
             .map(|line| line + "\n")
             .collect();
         if !text.is_empty() {
@@ -199,6 +202,10 @@ impl Ledger {
             file.sync_all().and_then(|()| sync_parent(path))?;
         }
         Ok(())
+    }
+
+    fn parse(&self, given: &str) -> Option<Line> {
+        serde_json::from_str(given.split_once(' ')?.1).ok().filter(|line| self.spell(line) == given)
     }
 
     /// It names the keys. An empty ledger that another node has begun must not pass for this one's.
@@ -210,6 +217,10 @@ impl Ledger {
         let json = serde_json::to_string(line).unwrap_or_default();
         format!("{} {json}", self.keys.hash("line of the ledger", [json.as_bytes()]))
     }
+}
+
+fn but_last(text: &str) -> &str {
+    text.strip_suffix(|_| true).unwrap_or_default()
 }
 
 fn failure(path: &Path, error: &io::Error) -> Problem {

@@ -13,6 +13,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use embedded::Embedded;
+#[cfg(any(test, feature = "unstable"))]
+pub use embedded::fuzz;
 pub use ledger::{Erased, Ledger, Line, Needle, Withdrawn};
 pub use shared::{Editions, Hold, Shared, Sort, Topic, Turn, Turns, VectorRow};
 

@@ -16,7 +16,7 @@ pub(super) struct Encoded {
 
 impl Encoded {
     pub fn new(kind: &'static str, record: &impl Serialize) -> serde_json::Result<Self> {
-        let mut body = Vec::with_capacity(640);
+        let mut body = Vec::with_capacity(if kind == "outcome" { 256 } else { 1024 });
         serde_json::to_writer(&mut body, record)?;
         if body.len() <= MAX_BODY {
             return Ok(Self { kind, body, continuations: Vec::new() });

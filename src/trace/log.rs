@@ -11,6 +11,7 @@ use super::queue::{Effect, Entry};
 use super::read::{Fault, Header, Stored, Walk};
 use super::record::Summary;
 use crate::call::Executed;
+use crate::clock::Time;
 use crate::keys::{self, DataFolder, Keys};
 use crate::segment::{self, Appender, Folder, Position};
 use crate::source::Problem;
@@ -48,6 +49,8 @@ pub struct Checked {
     open: BTreeSet<u64>,
     /// The newest decision in that segment whose write to the store was acknowledged.
     pub last_write: Option<u64>,
+    /// Of the newest record.
+    pub last_time: Option<Time>,
 }
 
 impl Checked {
@@ -71,8 +74,12 @@ impl Checked {
         let (verifier, key) = stored.signer(&keys);
         let mut walk = stored.walk_newest().map_err(damaged)?;
         let (mut open, mut writes, mut last_write) = (walk.open_at_start(), BTreeSet::new(), None);
+        let mut last_time = None;
         while walk.advance().map_err(damaged)? {
-            for summary in walk.records().filter_map(|r| serde_json::from_slice(r.bytes).ok()) {
+            for summary in
+                walk.records().filter_map(|r| serde_json::from_slice::<Summary>(r.bytes).ok())
+            {
+                last_time = summary.time.or(last_time);
                 match summary {
                     Summary { admitted: true, seq, versions_written, volatile, .. } => {
                         open.insert(seq);
@@ -94,7 +101,17 @@ impl Checked {
         let handover = (next != verifier)
             .then(|| Handover::sign(verifier, next.clone(), walk.checkpoint(), key));
         let handovers = stored.handovers().iter().cloned().chain(handover.clone()).collect();
-        Ok(Self { folder, keys, verifier: next, handovers, handover, walk, open, last_write })
+        Ok(Self {
+            folder,
+            keys,
+            verifier: next,
+            handovers,
+            handover,
+            walk,
+            open,
+            last_write,
+            last_time,
+        })
     }
 
     pub fn size(&self) -> u64 {

@@ -4,6 +4,8 @@
 //! one signature and one sync a batch, and only that thread can make a [`Receipt`].
 
 mod encode;
+#[cfg(any(test, feature = "unstable"))]
+pub mod fuzz;
 mod gap;
 mod handover;
 mod log;

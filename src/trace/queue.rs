@@ -12,7 +12,7 @@ use crate::sync::lock;
 /// Past this, calls are refused. Outcomes get as much again, since their calls have been sent.
 const MAX_BYTES: usize = 16 << 20;
 /// How long a record that nothing waits for may wait for a batch to ride in.
-const LINGER: Duration = Duration::from_millis(4);
+const LINGER: Duration = Duration::from_millis(6);
 /// How often a failing disk is tried again when no call prompts it.
 const RETRY: Duration = Duration::from_millis(200);
 

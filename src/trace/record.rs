@@ -415,7 +415,7 @@ pub enum Event {
     },
     /// Old versions, undo data and evidence are about to be deleted.
     Trimmed,
-    /// Deletion by age goes by `trusted`, since the clock is further on than it can be.
+    /// The gateway goes by `trusted`, since the clock has stepped.
     ClockJumped {
         trusted: Time,
     },

@@ -80,13 +80,13 @@ impl Exchange {
     /// recorded, and each new handle has its value stored.
     pub(super) async fn hand_over(
         &mut self,
-        inspection: Inspection,
+        inspection: &mut Inspection,
         issued: &Values,
     ) -> Result<(), Refusal> {
         let kept = async {
             self.pass_marks().await?;
             if !(inspection.handles.is_empty() && issued.is_empty()) {
-                Box::pin(self.open_handles(inspection, issued)).await?;
+                Box::pin(self.open_handles(std::mem::take(inspection), issued)).await?;
             }
             // It may have been suspended while its record was on the way to the disk.
             self.gateway.bar(&self.subject, self.request.time)

@@ -46,7 +46,7 @@ impl Target for Passage<'_> {
     }
 
     async fn forward(
-        self,
+        self: Box<Self>,
         changed: Option<Vec<Item>>,
         receipt: &Receipt,
         exchange: &mut Exchange,
@@ -64,7 +64,7 @@ impl Target for Passage<'_> {
             spans,
             mut planned,
             ..
-        } = self;
+        } = *self;
         let Inbound { arrival, mut head, body, hung_up, .. } = inbound;
         if let Some((_, asked)) = asked.as_mut().filter(|_| exchange.has_opened()) {
             asked.origin.opened = exchange.opened();

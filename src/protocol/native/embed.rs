@@ -119,7 +119,7 @@ async fn call(
     let (arrival, caller) = (exchange.child(), exchange.subject().caller.clone());
     let body = Inflow::reply(full(body), &front.budget);
     let inbound = Inbound { arrival, caller, head, path, body, hung_up: CancellationToken::new() };
-    let (head, body) = Box::pin(proxy.serve_remote(front, inbound)).await.result?.into_parts();
+    let (head, body) = proxy.serve_remote(front, inbound).await.result?.into_parts();
     let body =
         Inflow::reply(body, &front.budget).read_request(&head.headers, &front.config.http).await;
     Ok((

@@ -298,12 +298,12 @@ impl Target for Native<'_> {
     }
 
     async fn forward(
-        self,
+        self: Box<Self>,
         _: Option<Vec<Item>>,
         receipt: &Receipt,
         exchange: &mut Exchange,
     ) -> Result<reply::Answer, Refusal> {
-        let Self { front, inbound, job, .. } = self;
+        let Self { front, inbound, job, .. } = *self;
         let answer = match job {
             Job::Write(writing) => writing.apply(front, receipt, exchange).await?.into(),
             Job::Read(reading) => reading.answer(front, exchange).await?,

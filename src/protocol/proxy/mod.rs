@@ -6,6 +6,7 @@ mod routes;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::request::Parts;
 use http::{Method, Response};
 use tokio_util::sync::CancellationToken;
@@ -79,10 +80,14 @@ impl Proxy {
         })
     }
 
-    pub async fn serve(&self, front: &Arc<Front>, inbound: Inbound) -> Handled<Response<Body>> {
+    pub fn serve<'a>(
+        &'a self,
+        front: &'a Arc<Front>,
+        inbound: Inbound,
+    ) -> BoxFuture<'a, Handled<Response<Body>>> {
         match self.upstream {
-            Some(_) => self.serve_remote(front, inbound).await,
-            None => Box::pin(local::begin(self, front, inbound)).await,
+            Some(_) => self.serve_remote(front, inbound),
+            None => Box::pin(local::begin(self, front, inbound)),
         }
     }
 
@@ -90,8 +95,8 @@ impl Proxy {
         &'a self,
         front: &'a Front,
         inbound: Inbound,
-    ) -> impl Future<Output = Handled<Response<Body>>> + 'a {
-        self.pass(front, inbound, None)
+    ) -> BoxFuture<'a, Handled<Response<Body>>> {
+        Box::pin(self.pass(front, inbound, None))
     }
 
     async fn pass(
@@ -260,7 +265,7 @@ impl Target for Forwarding<'_> {
     }
 
     async fn forward(
-        self,
+        self: Box<Self>,
         items: Option<Vec<Item>>,
         receipt: &Receipt,
         exchange: &mut Exchange,

@@ -1,10 +1,10 @@
 //! Which declared tool a request is.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 use std::ops::Range;
 
 use http::Method;
+use rustc_hash::FxHashMap;
 
 use crate::call::{Code, Name, Part, Refusal, vocabulary};
 use crate::config::{Segment, ToolConfig};
@@ -12,17 +12,17 @@ use crate::protocol::path::{Path, decode};
 
 /// Tools by their method and their number of segments, the most specific first.
 #[derive(Debug)]
-pub struct Routes(HashMap<(Method, usize), Vec<(Name, ToolConfig)>>);
+pub struct Routes(FxHashMap<(Method, usize), Vec<(Name, ToolConfig)>>);
 
 #[derive(Debug)]
-pub(super) struct Matched<'a> {
+pub(in crate::protocol) struct Matched<'a> {
     pub name: &'a Name,
     pub tool: &'a ToolConfig,
 }
 
 impl Routes {
     pub fn new<'a>(tools: impl Iterator<Item = (Name, &'a ToolConfig)>) -> Self {
-        let mut routes = HashMap::<_, Vec<_>>::new();
+        let mut routes = FxHashMap::<_, Vec<_>>::default();
         for (name, tool) in tools {
             let key = (tool.route.method.clone(), tool.route.segments.len());
             routes.entry(key).or_default().push((name, tool.clone()));
@@ -78,7 +78,7 @@ impl Routes {
     }
 
     /// `None` on an open upstream.
-    pub(super) fn find(
+    pub(in crate::protocol) fn find(
         &self,
         method: &Method,
         path: &Path,

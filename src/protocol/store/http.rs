@@ -202,7 +202,7 @@ impl Target for LookUp<'_> {
     }
 
     async fn forward(
-        self,
+        self: Box<Self>,
         _: Option<Vec<Item>>,
         receipt: &Receipt,
         exchange: &mut Exchange,
@@ -244,7 +244,7 @@ impl Target for Passing<'_> {
     }
 
     async fn forward(
-        mut self,
+        mut self: Box<Self>,
         changed: Option<Vec<Item>>,
         receipt: &Receipt,
         exchange: &mut Exchange,
@@ -259,7 +259,7 @@ impl Target for Passing<'_> {
         if let Some(plan) = changed.as_ref().map(|body| self.plan(body)).transpose()? {
             self.planned.as_mut().map_or(Ok(()), |planned| planned.revise(plan))?;
         }
-        let Self { front, store, inbound: Inbound { head, path, body, .. }, planned, .. } = self;
+        let Self { front, store, inbound: Inbound { head, path, body, .. }, planned, .. } = *self;
         let (gateway, mode, line) =
             (&front.gateway, exchange.subject().mode, Line::Http(&store.upstream));
         let begun = match &planned {

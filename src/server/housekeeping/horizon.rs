@@ -1,33 +1,48 @@
-//! The time that deleting goes by. When the clock jumps forward it stays behind, and moves on only
-//! as time really passes, so that nothing is deleted early.
+//! The time that the gateway believes. It moves as time really passes, so a step of the wall clock
+//! opens no window, revives nothing and deletes nothing early.
+//!
+//! A step forward while the gateway was stopped looks like a long stop. Then calls go by the wall
+//! clock, and only deleting stays behind.
 
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::clock::Time;
+use crate::clock::{self, Time};
 use crate::gateway::Gateway;
 use crate::segment::write_durably;
 use crate::sync::lock;
 use crate::trace::Event;
 
-/// How far the clock may run ahead while the gateway runs, and while it does not.
-const SLACK: [Duration; 2] = [Duration::from_secs(300), Duration::from_secs(7 * 24 * 3600)];
-/// A clock that nobody has set back after so long is right.
+/// A smaller step is made up for little by little.
+const SLACK: Duration = Duration::from_secs(300);
+/// By one part in so many of the time that passes.
+const SLEW: u32 = 100;
+const LONGEST_STOP: Duration = Duration::from_secs(7 * 24 * 3600);
+/// A clock that nobody has set right after so long is right.
 const BELIEVED_AFTER: Duration = Duration::from_secs(24 * 3600);
 const SAVE_EVERY: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
 pub(in crate::server) struct Horizon {
     file: PathBuf,
-    opened: Instant,
-    /// With when it was last moved, and last saved.
-    state: Mutex<(Belief, Instant, Option<Instant>)>,
+    opened: Duration,
+    state: Mutex<State>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Debug)]
+struct State {
+    belief: Belief,
+    /// The uptimes at which it held, and at which it was last saved.
+    moved: Duration,
+    saved: Option<Duration>,
+    /// The doubt is only whether the last stop was so long.
+    was_stopped: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct Belief {
     trusted: Time,
     /// For how long the clock has been in doubt, if it is.
@@ -35,60 +50,95 @@ struct Belief {
 }
 
 impl Belief {
-    fn after(self, elapsed: Duration, now: Time, slack: Duration) -> Self {
+    fn of(trusted: Time) -> Self {
+        Self { trusted, doubted: None }
+    }
+
+    fn after(self, elapsed: Duration, wall: Time) -> Self {
         let (trusted, doubted) =
             (self.trusted.after(elapsed), self.doubted.unwrap_or_default() + elapsed);
-        match now > trusted.after(if self.doubted.is_some() { SLACK[0] } else { slack })
-            && doubted < BELIEVED_AFTER
-        {
-            true => Self { trusted, doubted: Some(doubted) },
-            false => Self { trusted: now, doubted: None },
+        match wall.since(trusted).max(trusted.since(wall)) {
+            // Two clocks are never read at quite the same moment.
+            off if off < Duration::from_millis(1) => Self::of(trusted),
+            off if off <= SLACK => {
+                Self::of(wall.clamp(trusted.before(elapsed / SLEW), trusted.after(elapsed / SLEW)))
+            }
+            _ if doubted < BELIEVED_AFTER => Self { trusted, doubted: Some(doubted) },
+            _ => Self::of(wall),
+        }
+    }
+
+    fn after_a_stop(self, wall: Time) -> Self {
+        let longest = if self.doubted.is_some() { SLACK } else { LONGEST_STOP };
+        match (self.trusted..self.trusted.after(longest)).contains(&wall) {
+            true => Self::of(wall),
+            false => self.after(Duration::ZERO, wall),
         }
     }
 }
 
+impl State {
+    fn steer(&mut self) {
+        self.was_stopped &= self.belief.doubted.is_some();
+        clock::steer((!self.was_stopped).then_some((self.belief.trusted, self.moved)));
+    }
+}
+
 impl Horizon {
-    pub fn open(file: PathBuf) -> Self {
+    /// `last` is the time of the trace's newest record, which is later than the file's.
+    pub fn open(file: PathBuf, last: Option<Time>) -> Self {
         let saved =
             std::fs::read(&file).ok().and_then(|json| serde_json::from_slice::<Belief>(&json).ok());
-        let (now, opened) = (Time::now(), Instant::now());
-        let belief = saved.map_or(Belief { trusted: now, doubted: None }, |it| {
-            it.after(Duration::ZERO, now, SLACK[1])
+        let (wall, opened) = (Time::by_the_wall(), clock::uptime());
+        let belief = saved.map_or(Belief::of(wall), |saved| {
+            let since = saved.trusted..saved.trusted.after(2 * SAVE_EVERY);
+            let trusted = last.filter(|last| since.contains(last)).unwrap_or(saved.trusted);
+            Belief { trusted, ..saved }.after_a_stop(wall)
         });
-        Self { file, opened, state: Mutex::new((belief, opened, None)) }
+        let mut state =
+            State { belief, moved: opened, saved: None, was_stopped: belief.trusted < wall };
+        state.steer();
+        Self { file, opened, state: state.into() }
     }
 
     pub fn now(&self) -> Time {
-        let (belief, moved, _) = *lock(&self.state);
-        belief.after(moved.elapsed(), Time::now(), SLACK[0]).trusted
+        let State { belief, moved, .. } = *lock(&self.state);
+        belief.trusted.after(clock::uptime().saturating_sub(moved)).min(Time::now())
     }
 
     pub fn is_paused(&self) -> bool {
-        lock(&self.state).0.doubted.is_some()
+        lock(&self.state).belief.doubted.is_some()
     }
 
     pub fn uptime(&self) -> Duration {
-        self.opened.elapsed()
+        clock::uptime().saturating_sub(self.opened)
     }
 
     pub fn trust(&self) {
-        *lock(&self.state) = (Belief { trusted: Time::now(), doubted: None }, Instant::now(), None);
+        let (state, belief) = (&mut *lock(&self.state), Belief::of(Time::by_the_wall()));
+        *state = State { belief, moved: clock::uptime(), saved: None, was_stopped: false };
+        state.steer();
     }
 
-    /// Looks at the clock, and tells of a jump.
+    /// Looks at the clock, and tells of a jump. It may block.
     pub fn advance(&self, gateway: &Gateway) {
-        let ((belief, moved, saved), paused) =
-            (&mut *lock(&self.state), &gateway.telemetry.metrics.disk.deletion_paused);
-        (*belief, *moved) = (belief.after(moved.elapsed(), Time::now(), SLACK[0]), Instant::now());
-        let is_new = paused.set(belief.doubted.is_some().into()) == 0 && belief.doubted.is_some();
-        if is_new {
-            tracing::warn!(trusted = %belief.trusted, "the clock has jumped forward, so deleting by age is paused; `aegis compact --trust-clock` ends that");
+        let (mut state, paused) =
+            (lock(&self.state), &gateway.telemetry.metrics.disk.deletion_paused);
+        let (wall, moved) = (Time::by_the_wall(), clock::uptime());
+        let belief = state.belief.after(moved.saturating_sub(state.moved), wall);
+        (state.belief, state.moved) = (belief, moved);
+        state.steer();
+        let is_doubted = belief.doubted.is_some();
+        let has_changed = paused.set(is_doubted.into()) != i64::from(is_doubted);
+        if has_changed && is_doubted {
+            tracing::warn!(trusted = %belief.trusted, %wall, "the clock has jumped, and is not followed; if it is right, run `aegis compact --trust-clock`");
             gateway.trace.event(Event::ClockJumped { trusted: belief.trusted });
         }
-        if is_new || saved.is_none_or(|at| at.elapsed() > SAVE_EVERY) {
+        if has_changed || state.saved.is_none_or(|at| moved.saturating_sub(at) > SAVE_EVERY) {
+            state.saved = Some(moved);
+            drop(state);
             // Without it, the next start believes an older time, or the clock.
-            let _ = write_durably(&self.file, &serde_json::to_vec(belief).unwrap_or_default());
-            *saved = Some(*moved);
+            let _ = write_durably(&self.file, &serde_json::to_vec(&belief).unwrap_or_default());
         }
     }
 }
@@ -97,23 +147,36 @@ impl Horizon {
 mod tests {
     use super::*;
 
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    fn at(hours: i64) -> Time {
+        Time::from_micros(hours * 3_600_000_000)
+    }
+
     #[test]
     fn a_jump_is_doubted_until_it_is_undone_or_has_stood_for_a_day() {
-        let (hour, start) = (Duration::from_secs(3600), Time::from_micros(0));
-        let jumped = Belief { trusted: start, doubted: None }.after(
-            hour,
-            start.after(hour * 1000),
-            SLACK[0],
-        );
-        assert_eq!((jumped.trusted, jumped.doubted), (start.after(hour), Some(hour)));
-        assert_eq!(jumped.after(hour, start.after(hour * 2), SLACK[0]).doubted, None);
-        assert_eq!(
-            jumped.after(hour * 22, start.after(hour * 1022), SLACK[0]).trusted,
-            start.after(hour * 23)
-        );
-        assert_eq!(
-            jumped.after(hour * 23, start.after(hour * 1023), SLACK[0]).trusted,
-            start.after(hour * 1023)
-        );
+        for step in [1000, -1000] {
+            let jumped = Belief::of(at(0)).after(HOUR, at(step + 1));
+            assert_eq!(jumped, Belief { trusted: at(1), doubted: Some(HOUR) });
+            assert_eq!(jumped.after(HOUR, at(2)), Belief::of(at(2)));
+            assert_eq!(jumped.after(HOUR * 22, at(step + 23)).trusted, at(23));
+            assert_eq!(jumped.after(HOUR * 23, at(step + 24)), Belief::of(at(step + 24)));
+        }
+    }
+
+    #[test]
+    fn a_small_step_is_made_up_for_slowly() {
+        let ahead = |hours| at(hours).after(Duration::from_secs(60));
+        let later = Belief::of(at(0)).after(HOUR, ahead(1));
+        assert_eq!(later, Belief::of(at(1).after(Duration::from_secs(36))));
+        assert_eq!(later.after(HOUR, ahead(2)), Belief::of(ahead(2)));
+    }
+
+    #[test]
+    fn a_start_is_never_before_the_last_stop() {
+        let stopped = Belief::of(at(0));
+        assert_eq!(stopped.after_a_stop(at(0).before(SLACK / 2)), stopped);
+        assert_eq!(stopped.after_a_stop(at(-24)).trusted, at(0));
+        assert_eq!(stopped.after_a_stop(at(24)), Belief::of(at(24)));
     }
 }

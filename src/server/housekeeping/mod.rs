@@ -72,23 +72,24 @@ pub(super) async fn tidy_now(node: &Arc<Node>) -> Result<Value, Error> {
     )
 }
 
-async fn watch(node: &Node) {
-    let (layout, disk) = (&node.data.layout, &node.gateway.telemetry.metrics.disk);
+async fn watch(node: &Arc<Node>) {
     while node.gateway.draining.run_until_cancelled(tokio::time::sleep(LOOK_EVERY)).await.is_some()
     {
-        tokio::task::block_in_place(|| {
-            node.horizon.advance(&node.gateway);
-            // Whoever has the turn may be at work with the reserve's room.
-            node.scene
-                .turn
-                .try_lock()
-                .map(|_turn| node.space.make_reserve(&node.gateway.trace))
-                .unwrap_or(());
-            node.space.measure(disk);
-            for (part, folder) in [("trace", layout.trace()), ("journal", layout.journal())] {
-                disk.bytes.get_or_create(&[("part", part)]).set(size(&folder).cast_signed());
-            }
-        });
+        let node = node.clone();
+        let _ = tokio::task::spawn_blocking(move || look(&node)).await;
+    }
+}
+
+fn look(node: &Node) {
+    let (layout, disk) = (&node.data.layout, &node.gateway.telemetry.metrics.disk);
+    node.horizon.advance(&node.gateway);
+    // Whoever has the turn may be at work with the reserve's room.
+    if let Ok(_turn) = node.scene.turn.try_lock() {
+        node.space.make_reserve(&node.gateway.trace);
+    }
+    node.space.measure(disk);
+    for (part, folder) in [("trace", layout.trace()), ("journal", layout.journal())] {
+        disk.bytes.get_or_create(&[("part", part)]).set(size(&folder).cast_signed());
     }
 }
 

@@ -45,7 +45,7 @@ impl Slack {
     pub fn verify(&self, headers: &HeaderMap, body: &[u8]) -> Result<(), &'static str> {
         let header =
             |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        let (stamp, now) = (header("x-slack-request-timestamp"), Time::now());
+        let (stamp, now) = (header("x-slack-request-timestamp"), Time::by_the_wall());
         let secret =
             self.config.signing_secret.read().or(Err("Slack's signing secret cannot be read"))?;
         let signature = header("x-slack-signature")

@@ -47,7 +47,7 @@ impl Webhook {
 
     /// A retry has the same id, and a new time.
     async fn send(&self, event: &str, approval: &Approval, node: &Node) -> Result<(), Undelivered> {
-        let (mut data, now) = (View::of(approval, None, &node.gateway), Time::now());
+        let (mut data, now) = (View::of(approval, None, &node.gateway), Time::by_the_wall());
         if !node.config.approvals.send_arguments {
             (data.arguments, data.excerpt) = (None, None);
         }
@@ -64,7 +64,7 @@ impl Webhook {
 
     /// `report` is JSON, and is sent as it is so that it still verifies.
     pub async fn report(&self, id: &str, report: &str) -> Result<(), Undelivered> {
-        let now = Time::now();
+        let now = Time::by_the_wall();
         let body =
             format!(r#"{{"type":"incident.report","timestamp":"{now}","data":{}}}"#, report.trim());
         self.post(id.replace(['/', ':'], "_"), now, body).await

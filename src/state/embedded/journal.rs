@@ -80,7 +80,7 @@ impl Journal {
             Some(missing) => {
                 Err(io::Error::other(format!("{} is missing", self.folder.file(missing).display())))
             }
-            None => self.read(newest, |_| Ok(())),
+            None => self.read(Position { segment: newest, offset: 0 }, |_| Ok(())),
         }
     }
 
@@ -127,15 +127,41 @@ impl Journal {
         (label.key == key).then_some(value).ok_or_else(|| self.damaged(pointer.at))
     }
 
-    /// Reads every batch of a segment.
-    pub fn read(
+    /// Visits each change from the start of a batch on, with its length, through the segment `newest`.
+    pub fn replay(
         &self,
-        segment: u64,
+        from: Position,
+        newest: u64,
+        mut visit: impl FnMut(Position, usize, Label, Bytes) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut previous = from;
+        for segment in from.segment..=newest {
+            let found = self.read(Position { segment, offset: 0 }.max(from), |batch| {
+                batch.entries().try_for_each(|entry| {
+                    let at = Position { segment, offset: entry.offset };
+                    let (label, value) = self.open(at, entry.payload)?;
+                    visit(at, entry.payload.len(), label, value)
+                })
+            })?;
+            if segment > from.segment && found.previous_length != previous.offset {
+                let file = self.folder.file(previous.segment);
+                return Err(io::Error::other(format!("{} is cut short", file.display())));
+            }
+            previous = found.end;
+        }
+        Ok(())
+    }
+
+    /// Reads the batches of a segment from some place on.
+    fn read(
+        &self,
+        Position { segment, offset }: Position,
         mut visit: impl FnMut(&Batch) -> io::Result<()>,
     ) -> io::Result<Found> {
         let (mut reader, mut batch) = self.start(segment)?;
         let (key, _, previous_length) =
             read_header(&batch).ok_or_else(|| self.damaged(reader.end()))?;
+        reader.skip_to(offset.max(reader.end().offset))?;
         let has_old_key = key != self.keys.data_name();
         let mut cited = batch.commit().parse().ok();
         while reader.next(&mut batch).map_err(io::Error::other)? {

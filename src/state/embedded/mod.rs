@@ -2,6 +2,8 @@
 //! entry is.
 
 mod compact;
+#[cfg(any(test, feature = "unstable"))]
+pub mod fuzz;
 mod index;
 mod journal;
 mod writer;

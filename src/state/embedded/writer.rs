@@ -1,6 +1,6 @@
 //! The thread that orders commits, checks their conditions, and syncs them in batches.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, PoisonError, mpsc};
@@ -18,6 +18,9 @@ use crate::state::{Change, Condition, Entry, Error, Operation};
 
 /// A batch takes no further commit once its values are this large.
 const BATCH_BYTES: usize = 4 << 20;
+
+/// How many keys a rebuild holds in memory at once.
+const SORTED: usize = 100_000;
 
 pub(super) type Answer<T> = oneshot::Sender<Result<T, Error>>;
 
@@ -271,23 +274,17 @@ impl Writer {
 }
 
 fn rebuild(journal: &Journal, path: &std::path::Path, newest: u64) -> io::Result<Index> {
-    let (index, mut previous, first) =
-        (Index::empty(path)?, Position::default(), journal.folder.first()?);
-    for segment in first..=newest {
-        let found = journal.read(segment, |batch| {
-            batch.entries().try_for_each(|entry| {
-                let at = Position { segment, offset: entry.offset };
-                let (label, _) = journal.open(at, entry.payload)?;
-                index.set(&label.key, label.pointer(at, entry.payload.len()))
-            })
-        })?;
-        if segment > first && found.previous_length != previous.offset {
-            return Err(io::Error::other(format!(
-                "{} is cut short",
-                journal.folder.file(previous.segment).display()
-            )));
-        }
-        previous = found.end;
-    }
+    let (index, from) =
+        (Index::empty(path)?, Position { segment: journal.folder.first()?, offset: 0 });
+    // In the order of their keys, each page of the index is read and written once.
+    let mut latest = BTreeMap::new();
+    let apply =
+        |some: BTreeMap<String, _>| some.into_iter().try_for_each(|(key, at)| index.set(&key, at));
+    journal.replay(from, newest, |at, length, label, _| {
+        let pointer = label.pointer(at, length);
+        latest.insert(label.key, pointer);
+        if latest.len() < SORTED { Ok(()) } else { apply(std::mem::take(&mut latest)) }
+    })?;
+    apply(latest)?;
     Ok(index)
 }

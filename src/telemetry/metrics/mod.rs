@@ -237,6 +237,7 @@ impl Metrics {
         self.outcomes
             .get_or_create(&OutcomeLabels { action, outcome: outcome.outcome.name() })
             .inc();
+        self.overloaded.inc_by((outcome.code == Some(Code::Overloaded)).into());
         self.call_seconds.observe(duration.as_secs_f64());
     }
 
