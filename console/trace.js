@@ -63,7 +63,7 @@ export function troubles(health) {
     health.candidate_stale && ["warn", "An edit to the candidate rules was rejected", stale],
     health.deletion_paused && [
       "warn",
-      "Old data is not being deleted",
+      "The clock is in doubt",
       "The clock has jumped. If it is right, run aegis compact --trust-clock.",
     ],
   ].filter(Boolean);

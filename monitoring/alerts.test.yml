@@ -50,7 +50,7 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: "a doubts its clock, and has paused deletion"}
+            exp_annotations: {summary: "a doubts its clock, and goes by its own time"}
 
   - name: a restore that fails, but not a success after an old failure, nor a restart
     interval: 1m

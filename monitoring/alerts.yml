@@ -187,7 +187,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} doubts its clock, and has paused deletion"
+          summary: "{{ $labels.instance }} doubts its clock, and goes by its own time"
 
   - name: aegis-back-pressure
     rules:

@@ -47,7 +47,7 @@ pub(super) struct Restore {
 
 #[derive(clap::Args)]
 pub(super) struct Compact {
-    /// The clock is right, although it has jumped forward
+    /// The clock is right, although it has jumped
     #[arg(long)]
     trust_clock: bool,
     #[command(flatten)]

@@ -70,3 +70,38 @@ fn sizes_take_units() {
     }
     assert!(problem("[http]\nmax_body = \"8 parsecs\"").starts_with("aegis.toml:2:"));
 }
+
+/// A line for each key, with what it takes, as the parser's own errors tell.
+fn schema(path: &str, place: &dyn Fn(&str) -> String, lines: &mut String) {
+    let complaint = |value: &str| {
+        let error = toml::from_str::<super::File>(&place(value)).err();
+        error.map(|it| it.message().to_owned()).unwrap_or_default()
+    };
+    for (step, open, close) in [("", "", ""), (".NAME", "{ a = ", " }"), ("[]", "[", "]")] {
+        let within = |value: &str| format!("{open}{value}{close}");
+        if let Some(known) = complaint(&within("{ zzz = 1 }")).strip_prefix("unknown field `zzz`") {
+            for key in known.split('`').skip(1).step_by(2) {
+                let place = |value: &str| place(&within(&format!("{{ {key} = {value} }}")));
+                schema(&format!("{path}{step}.{key}"), &place, lines);
+            }
+            return;
+        }
+    }
+    let expected = ["'zzz'", "{ a = 'zzz' }", "['zzz']", "true", "[[1]]", "{ a = [[1]] }"]
+        .into_iter()
+        .find_map(|value| Some(complaint(value).split_once("expected ")?.1.to_owned()));
+    *lines += &format!("{}: {}\n", &path[1..], expected.as_deref().unwrap_or("any"));
+}
+
+#[test]
+fn the_keys_are_as_released() {
+    let (mut now, file) = (String::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/config.txt"));
+    let document = |table: &str| table.get(1..table.len() - 1).unwrap().trim().to_owned();
+    schema("", &document, &mut now);
+    if std::env::var_os("BLESS").is_some() {
+        std::fs::write(file, &now).unwrap();
+    }
+    let then = std::fs::read_to_string(file).unwrap();
+    let difference = similar::TextDiff::from_lines(&then, &now).unified_diff().to_string();
+    assert!(then == now, "the keys have changed. If nothing breaks, set BLESS=1.\n{difference}");
+}

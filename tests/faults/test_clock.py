@@ -16,8 +16,9 @@ from soak_servers import counting
 Step = namedtuple("Step", "days restart")
 QUICK = [Step(365, False), Step(-1, True)]
 STEPS = [Step(days, False) for days in (1, 365, -1, -365)]
-# A stop of up to a week cannot be told from a step, so a day ahead is not tried across a restart.
-STEPS += [Step(days, True) for days in (365, -1, -365)]
+STEPS += [Step(days, True) for days in (-1, -365)]
+# It cannot be told from a long stop, so windows do run out. Still, nothing may be lost.
+AHEAD_AT_A_START = Step(365, True)
 
 SETTINGS = """
 trace = {{ retention = "12h", segment_size = "64KiB", timeout = "60s" }}
@@ -266,8 +267,8 @@ def assert_nothing_is_deleted(gateway, step, seconds=0):
 
     assert not missing(False)
     gateway.set_clock(*step)
-    # Reads may go by the clock, but must do no harm.
     hidden = missing(step.restart)
+    assert hidden == [] or step == AHEAD_AT_A_START
     gateway.work()
     time.sleep(seconds)
     gateway.set_clock(0)
@@ -280,12 +281,28 @@ def assert_nothing_is_deleted(gateway, step, seconds=0):
         f"of {len(things)} sorts, {len(hidden)} were hidden during the step;"
         f" missing after it: {back}, and after a restart: {restarted}"
     )
-    assert back == restarted == []
+    assert restarted == []
+    assert back == [] or step == AHEAD_AT_A_START
     gateway.cli("trace", "verify")
 
 
 def test_nothing_is_deleted_early(gateway, step):
     assert_nothing_is_deleted(gateway, step)
+
+
+def test_nothing_is_deleted_after_a_start_with_the_clock_ahead(gateway):
+    assert_nothing_is_deleted(gateway, AHEAD_AT_A_START)
+
+
+def test_an_approval_stays_used_after_a_start_with_the_clock_ahead(gateway):
+    approval = gateway.ask(900)
+    gateway.cli("approvals", "approve", approval)
+    gateway.expect(200, "POST", "/pay/payout", {"amount": 900})
+    gateway.set_clock(*AHEAD_AT_A_START)
+    gateway.work()
+    gateway.set_clock(0, restart=True)
+    gateway.expect(403, "POST", f"/v1/approvals/{approval}/resume")
+    assert gateway.upstream.seen["/payout"] == 1
 
 
 def test_the_sweeps_of_the_first_minute_delete_nothing_early(gateway, quick):

@@ -28,6 +28,7 @@ mod operators;
 mod policy;
 mod privacy;
 mod proxy;
+mod released;
 mod replies;
 mod rollout;
 mod shadow;
