@@ -61,7 +61,7 @@ export function troubles(health) {
     ],
     health.policy_stale && ["warn", "An edit to the rules was rejected", stale],
     health.candidate_stale && ["warn", "An edit to the candidate rules was rejected", stale],
-    health.deletion_paused && [
+    health.clock_doubted && [
       "warn",
       "The clock is in doubt",
       "The clock has jumped. If it is right, run aegis compact --trust-clock.",

@@ -28,8 +28,8 @@ tests:
       - {series: 'aegis_trace_damaged{instance="b"}', values: 0x20}
       - {series: 'aegis_policy_stale{instance="a"}', values: 1x20}
       - {series: 'aegis_policy_stale{instance="b"}', values: 0x17 1x2}
-      - {series: 'aegis_deletion_paused{instance="a"}', values: 1x20}
-      - {series: 'aegis_deletion_paused{instance="b"}', values: 0x20}
+      - {series: 'aegis_clock_doubted{instance="a"}', values: 1x20}
+      - {series: 'aegis_clock_doubted{instance="b"}', values: 0x20}
     alert_rule_test:
       - alertname: AegisTraceUnwritable
         eval_time: 20m
@@ -46,7 +46,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: "a rejected a policy edit, and keeps an older set"}
-      - alertname: AegisDeletionPaused
+      - alertname: AegisClockDoubted
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}

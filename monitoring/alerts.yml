@@ -182,8 +182,8 @@ groups:
         annotations:
           summary: "The disk of {{ $labels.instance }} will be full in {{ $value | humanizeDuration }}"
 
-      - alert: AegisDeletionPaused
-        expr: aegis_deletion_paused == 1
+      - alert: AegisClockDoubted
+        expr: aegis_clock_doubted == 1
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -27,9 +27,9 @@ pub fn uptime() -> Duration {
     since_boot.try_into().unwrap_or_default()
 }
 
-/// Has [`Time::now`] run on from a time that held at some uptime, or else be the wall clock's.
-pub fn steer(from: Option<(Time, Duration)>) {
-    STEADY.store(from.map_or(0, |(time, uptime)| time.before(uptime).0), Relaxed);
+/// Has [`Time::now`] run on from a time that held at some uptime.
+pub fn steer(time: Time, uptime: Duration) {
+    STEADY.store(time.before(uptime).0, Relaxed);
 }
 
 impl Time {
@@ -141,6 +141,11 @@ pub fn parse_duration(text: &str) -> Result<Duration, NotADuration> {
 pub fn moment(text: &str) -> Result<Time, &'static str> {
     (text.trim().parse().ok().or_else(|| Some(Time::now().before(parse_duration(text).ok()?))))
         .ok_or("expected a date such as 2026-01-31, a time such as 2026-01-31T09:00:00Z, or an age such as 15m")
+}
+
+/// The same, left for the gateway to read by its own time.
+pub fn moment_as_given(text: &str) -> Result<String, &'static str> {
+    moment(text).map(|_| text.to_owned())
 }
 
 /// A duration as [`parse_duration`] reads it, in its two largest units and rounded up.

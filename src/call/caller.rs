@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -72,13 +73,18 @@ pub struct Grant {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Lifetime {
     pub expires: Option<Time>,
+    /// The same by the wall clock, which runs on while a machine is paused.
+    #[serde(skip)]
+    by_the_wall: Option<Time>,
     #[serde(skip)]
     ended: AtomicBool,
 }
 
 impl Lifetime {
-    pub fn until(expires: Time) -> Arc<Self> {
-        Arc::new(Self { expires: Some(expires), ended: false.into() })
+    pub fn of(length: Duration) -> Arc<Self> {
+        let [expires, by_the_wall] =
+            [Time::now(), Time::by_the_wall()].map(|now| Some(now.after(length)));
+        Arc::new(Self { expires, by_the_wall, ended: false.into() })
     }
 
     pub fn end(&self) {
@@ -87,6 +93,7 @@ impl Lifetime {
 
     pub fn has_expired(&self, now: Time) -> bool {
         self.expires.is_some_and(|expires| expires <= now)
+            || self.by_the_wall.is_some_and(|expires| expires <= Time::by_the_wall())
     }
 }
 

@@ -66,7 +66,7 @@ pub(super) fn run(file: &Path, folder: Option<&Path>, out: &mut dyn Write) -> Re
     let servers = (place.and_then(|place| client.pointer_mut(place)?.as_object_mut()))
         .ok_or_else(|| Problem::error(format!("{} has no `mcpServers`", file.display())))?;
 
-    let aegis = std::env::current_exe()
+    let aegis = this_program()
         .map_err(|error| Problem::error(format!("cannot find this program: {error}")))?;
     let (mut config, mut lock, mut secrets) = (HEAD.to_owned(), Lock::default(), Vec::new());
     let mut stores = Vec::new();
@@ -300,4 +300,13 @@ fn upstream_name(given: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let base = if base.is_empty() || base == "v1" { "server".to_owned() } else { base };
     let numbered = (2..).map(|number| format!("{base}-{number}"));
     std::iter::once(base.clone()).chain(numbered).find(|name| !is_taken(name)).unwrap_or_default()
+}
+
+/// By its name on `PATH`, if it has one. An upgrade may move what such a link points to.
+fn this_program() -> std::io::Result<std::path::PathBuf> {
+    let (own, folders) = (std::env::current_exe()?, std::env::var_os("PATH").unwrap_or_default());
+    let mut named = std::env::split_paths(&folders).map(|folder| folder.join("aegis"));
+    Ok(named
+        .find(|it| it.is_absolute() && it.canonicalize().is_ok_and(|it| it == own))
+        .unwrap_or(own))
 }

@@ -7,9 +7,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::admin::{self, Reach, Row};
-use super::listing::moment;
 use super::{Failure, count, plan, replay};
-use crate::clock::Time;
+use crate::clock::moment_as_given;
 use crate::segment::write_durably;
 use crate::source::Problem;
 
@@ -76,11 +75,11 @@ pub(super) struct Bounds {
     #[arg(value_name = "SEQ")]
     record: String,
     /// Count no read before this time: 2026-01-31T09:00:00Z, or an age such as 15m
-    #[arg(long, value_name = "TIME", value_parser = moment)]
-    since: Option<Time>,
+    #[arg(long, value_name = "TIME", value_parser = moment_as_given)]
+    since: Option<String>,
     /// Count nothing from this time on
-    #[arg(long, value_name = "TIME", value_parser = moment)]
-    until: Option<Time>,
+    #[arg(long, value_name = "TIME", value_parser = moment_as_given)]
+    until: Option<String>,
     /// Take these records for harmless
     #[arg(long, value_name = "SEQ", value_delimiter = ',', value_parser = seq)]
     exclude: Vec<u64>,

@@ -156,7 +156,10 @@ pub(super) fn write_new(
         }
         files.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))?;
         if !folder.join(".gitignore").exists() {
-            fs::write(folder.join(".gitignore"), "/data/\n/secrets/\n*.token\n")?;
+            fs::write(
+                folder.join(".gitignore"),
+                "/data/\n/secrets/\n*.key\n*.secret\n*.tar\n*.token\n",
+            )?;
         }
         secrets
             .iter()

@@ -169,7 +169,7 @@ pub(super) fn compact(
                 serde_json::from_str(done.raw(&format!("{part}_bytes"))).unwrap_or_default();
             writeln!(out, "The {part} went from {:.1} MB to {:.1} MB.", before / 1e6, after / 1e6)?;
         }
-        if done.raw("deletion_paused") == "true" {
+        if done.raw("clock_doubted") == "true" {
             writeln!(
                 out,
                 "The clock has jumped, and is not followed; if it is right, add --trust-clock."

@@ -90,12 +90,14 @@ fn schema(path: &str, place: &dyn Fn(&str) -> String, lines: &mut String) {
     let expected = ["'zzz'", "{ a = 'zzz' }", "['zzz']", "true", "[[1]]", "{ a = [[1]] }"]
         .into_iter()
         .find_map(|value| Some(complaint(value).split_once("expected ")?.1.to_owned()));
-    *lines += &format!("{}: {}\n", &path[1..], expected.as_deref().unwrap_or("any"));
+    *lines +=
+        &format!("{}: {}\n", path.trim_start_matches('.'), expected.as_deref().unwrap_or("any"));
 }
 
 #[test]
 fn the_keys_are_as_released() {
-    let (mut now, file) = (String::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/config.txt"));
+    let (mut now, file) =
+        (String::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/config.txt"));
     let document = |table: &str| table.get(1..table.len() - 1).unwrap().trim().to_owned();
     schema("", &document, &mut now);
     if std::env::var_os("BLESS").is_some() {

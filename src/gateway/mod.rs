@@ -215,7 +215,7 @@ impl Gateway {
             arrival,
         ));
         let answer = async {
-            let _place = self.shares.take(&exchange.subject().resource)?;
+            let _place = self.shares.take(exchange.subject())?;
             exchange.hand_over(&mut case.inspection, &case.judged.issued).await?;
             let suspended = exchange.suspended();
             let answer = tokio::select! {

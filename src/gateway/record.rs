@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use smol_str::SmolStr;
+
 use super::inspect::Inspection;
 use super::judge::Judged;
 use crate::call::{
@@ -185,7 +187,7 @@ pub(super) fn content_hash(items: &[Item], keys: &Keys) -> String {
 }
 
 /// The names and types of a tool's top-level arguments. An undeclared name is the agent's text.
-fn arguments(call: &Call, input: Option<&Shape>, keys: &Keys) -> BTreeMap<String, &'static str> {
+fn arguments(call: &Call, input: Option<&Shape>, keys: &Keys) -> BTreeMap<SmolStr, &'static str> {
     if !matches!(call.subject.action, Action::Tool(_)) {
         return BTreeMap::new();
     }
@@ -196,7 +198,7 @@ fn arguments(call: &Call, input: Option<&Shape>, keys: &Keys) -> BTreeMap<String
         let declared = input.is_some_and(|input| input.field(&name).is_some());
         let shown = declared || vocabulary::is_common(&name);
         (
-            if shown { name.into_owned() } else { keys.digest("name", [name.as_bytes()]) },
+            if shown { (*name).into() } else { keys.digest("name", [name.as_bytes()]).into() },
             value.ty().name(),
         )
     };

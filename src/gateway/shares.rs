@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustc_hash::FxHashMap;
 
-use crate::call::{Code, Name, Refusal, Resource};
+use crate::call::{Code, Mode, Name, Refusal, Subject};
 use crate::config::Config;
 
 /// An upstream may have as many calls waiting as there are places free. So one gets half of them,
@@ -23,9 +23,13 @@ impl Shares {
         Self { waiting, free: config.http.max_connections.into() }
     }
 
-    /// The native memory needs none.
-    pub(super) fn take(&self, resource: &Resource) -> Result<Option<Place<'_>>, Refusal> {
-        let upstream = resource.upstream().and_then(|name| self.waiting.get_key_value(name));
+    /// The native memory needs none, and shadow mode may refuse nothing.
+    pub(super) fn take(&self, subject: &Subject) -> Result<Option<Place<'_>>, Refusal> {
+        let upstream = subject
+            .resource
+            .upstream()
+            .filter(|_| subject.mode == Mode::Enforce)
+            .and_then(|name| self.waiting.get_key_value(name));
         let Some((name, waiting)) = upstream else { return Ok(None) };
         let count = waiting.load(Relaxed);
         if self

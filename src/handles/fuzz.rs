@@ -29,7 +29,7 @@ pub fn splice(input: &[u8]) {
     let (mut expected, mut edits) = (Vec::new(), Vec::new());
     part.each_text(&mut |text| {
         let (mut decoded, mut locate) = (text.decoded.to_owned(), text.locator());
-        if text.role == Role::Value {
+        if text.role == Role::Value && !decoded.is_empty() {
             let [start, end] = [at % 5, at].map(|at| decoded.floor_char_boundary(at));
             edits.push((locate(start)..locate(end), text.escaping.apply(NEW.into()).into()));
             decoded.replace_range(start..end, NEW);

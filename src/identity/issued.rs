@@ -95,7 +95,7 @@ impl Issued {
     }
 
     pub fn forget_expired(&self, now: Time) {
-        lock(&self.0).retain(|_, grant| !grant.lifetime.has_expired(now));
+        lock(&self.0).retain(|_, grant| grant.lifetime.expires.is_none_or(|it| now < it));
     }
 }
 

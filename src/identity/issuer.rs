@@ -206,9 +206,8 @@ impl Issuer {
             role: None,
             user: None,
             session: None,
-            lifetime: Lifetime::until(
-                Time::now()
-                    .after(Time::from_micros((expires * 1e6) as i64).since(Time::by_the_wall())),
+            lifetime: Lifetime::of(
+                Time::from_micros((expires * 1e6) as i64).since(Time::by_the_wall()),
             ),
         };
         Ok(match &self.config.holders {

@@ -43,13 +43,13 @@ impl Layout {
     }
 
     /// Budgets and claims as of some record, so that a start need not read all before it.
-    pub fn ledger(&self) -> PathBuf {
-        self.0.join("index/ledger")
+    pub fn counters(&self) -> PathBuf {
+        self.0.join("index/counters")
     }
 
     /// The same as of the last pruning. The records that it was made from are gone.
-    pub fn pruned_ledger(&self) -> PathBuf {
-        self.0.join("trace/ledger")
+    pub fn pruned_counters(&self) -> PathBuf {
+        self.0.join("trace/counters")
     }
 
     /// The erasures and revocations that a restore must apply again.

@@ -1,6 +1,6 @@
 //! The ledger, from the trace.
 //!
-//! `index/ledger` holds it as of the start of some segment, so that a start reads only the records
+//! `index/counters` holds it as of the start of some segment, so that a start reads only the records
 //! after that. Like all of the index it may be deleted, and one that does not fit is passed over.
 //! Pruning first puts one beside the trace, to stand for the records that go.
 
@@ -19,7 +19,7 @@ use crate::keys::DataFolder;
 use crate::source::Problem;
 use crate::trace::{Charge, Claim, Fault, Stored};
 
-const FORMAT: &str = "aegis-ledger 1";
+const FORMAT: &str = "aegis-counters 1";
 
 pub struct Rebuild<'a> {
     pub config: &'a Config,
@@ -109,10 +109,10 @@ impl Rebuild<'_> {
                 || stored.handovers().iter().any(|it| it.from.origin == saved.origin))
                 && stored.segments().contains(&saved.next)
         };
-        let newest = self.saved(&self.data.layout.ledger()).ok().flatten().filter(fits);
+        let newest = self.saved(&self.data.layout.counters()).ok().flatten().filter(fits);
         let saved = match newest.filter(|it| it.ledger.is_for(&self.config.limits)) {
             // The records behind this one are gone, so it is used for as much as it still says.
-            None => (self.saved(&self.data.layout.pruned_ledger())?.filter(fits))
+            None => (self.saved(&self.data.layout.pruned_counters())?.filter(fits))
                 .map(|it| Snapshot { ledger: it.ledger.adapted(&self.config.limits), ..it }),
             newest => newest,
         };

@@ -135,7 +135,9 @@ impl Blobs {
         let (folder, path) = (self.folder.clone(), self.path(hash));
         let Some(objects) = &self.objects else { return on_disk(move || File::open(path)).await };
         let mut copy = on_disk(move || {
-            keys::make_folder(&folder).and_then(|()| tempfile::tempfile_in(folder))
+            tempfile::tempfile_in(&folder).or_else(|_| {
+                keys::make_folder(&folder).and_then(|()| tempfile::tempfile_in(folder))
+            })
         })
         .await?;
         let is_there = objects.download(&name(hash), &mut copy).await.map_err(afar)?;

@@ -8,6 +8,7 @@ use cedar_policy::{Entity, EntityId, EntityTypeName, EntityUid, Schema, Validato
 use cedar_policy_core::ast::{ActionConstraint, EntityUID, ExprKind, Literal};
 use cedar_policy_core::entities::Entities;
 
+use super::reads::Read;
 use super::rule::Rule;
 use crate::call::{Action, Name, Resource, Shape};
 use crate::config::{Config, Dlp, Protocol, Store, ToolConfig};
@@ -35,10 +36,11 @@ pub(super) struct Situation {
     pub tool: Option<Arc<ToolConfig>>,
 }
 
-/// Cedar checks a policy against each action of a schema. For one that names its tools, a schema
-/// with only those gives the same answer, and many policies over many tools then load in linear time.
+/// Cedar checks a policy against each action of a schema, so many policies over many tools would
+/// take minutes. A schema with only the tools that a policy can tell apart gives the same answer.
 pub(super) struct Narrowed<'a> {
     config: &'a Config,
+    /// By the actions that a scope names.
     known: HashMap<Vec<String>, Option<Validator>>,
 }
 
@@ -48,14 +50,18 @@ impl<'a> Narrowed<'a> {
     }
 
     pub fn validator(&mut self, rule: &Rule) -> Option<&Validator> {
-        let scope =
-            Some(rule.policy.action_constraint()).filter(|it| **it != ActionConstraint::Any)?;
+        let (scope, config) = (rule.policy.action_constraint(), self.config);
         let names = Vec::from_iter(
             scope.iter_euids().map(|uid| AsRef::<str>::as_ref(uid.eid()).to_owned()),
         );
+        let is_wide = *scope == ActionConstraint::Any
+            || names.iter().any(|name| name == "call" || name.ends_with('*'));
+        // The contexts of tools differ only in these.
+        let differs =
+            |read: &Read| read.path.first().is_none_or(|it| it == "input" || it == "memory");
         let mut conditions =
             rule.policy.non_scope_constraints().into_iter().flat_map(|it| it.subexpressions());
-        if names.iter().any(|name| name == "call" || name.ends_with('*'))
+        if (is_wide && rule.reads.iter().any(differs))
             || conditions.any(|it| matches!(it.expr_kind(), ExprKind::Lit(Literal::EntityUID(uid)) if uid.is_action()))
         {
             return None;
@@ -65,8 +71,9 @@ impl<'a> Narrowed<'a> {
             self.known.clear();
         }
         let narrow = |names: &Vec<String>| {
-            let text =
-                schema_with(self.config, &|tool| names.iter().any(|name| **name == *tool.action));
+            let text = schema_with(config, &|place, tool| {
+                (is_wide && place == 0) || names.iter().any(|name| **name == *tool.action)
+            });
             Some(Validator::new(Schema::from_cedarschema_str(&text).ok()?.0))
         };
         self.known.entry(names).or_insert_with_key(narrow).as_ref()
@@ -185,10 +192,11 @@ fn public_uid(ty: &'static str, id: &str) -> Option<EntityUid> {
 
 /// The schema in Cedar's own syntax, as `aegis policy schema` prints it.
 pub fn schema_text(config: &Config) -> String {
-    schema_with(config, &|_| true)
+    schema_with(config, &|_, _| true)
 }
 
-fn schema_with(config: &Config, is_wanted: &dyn Fn(&ToolConfig) -> bool) -> String {
+/// `is_wanted` is given each tool with its place in its upstream.
+fn schema_with(config: &Config, is_wanted: &dyn Fn(usize, &ToolConfig) -> bool) -> String {
     let checks: Vec<_> = config.checks.keys().map(|name| format!("\"{name}\": Bool")).collect();
     let windowed = config.limits.iter().filter(|limit| limit.per.is_some());
     let spent: Vec<_> = windowed.map(|limit| format!("\"{}\": Use", limit.id)).collect();
@@ -221,9 +229,8 @@ fn schema_with(config: &Config, is_wanted: &dyn Fn(&ToolConfig) -> bool) -> Stri
             action(&format!("\"{}\" in [{groups}]", open_action(name)), "Upstream", "tool: String");
             groups += &format!(", \"{}\"", open_action(name));
         }
-        for tool in
-            upstream.tools.values().chain(upstream.methods.values()).filter(|it| is_wanted(it))
-        {
+        let tools = upstream.tools.values().chain(upstream.methods.values()).enumerate();
+        for (_, tool) in tools.filter(|(place, tool)| is_wanted(*place, tool)) {
             let mut fields = format!("tool: String, input: {}", cedar_type(&tool.input));
             let facts = tool.facts.iter().map(|(name, fact)| {
                 format!("\"{name}\": {{ value: {}, {ITEM} }}", cedar_type(&fact.shape))

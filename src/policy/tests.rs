@@ -56,6 +56,23 @@ fn under(condition: &str, body: &str) -> Decision {
 }
 
 #[test]
+fn a_rule_is_checked_against_each_tool_that_it_covers() {
+    let config = format!("{CONFIG}[upstreams.pay.tools.void]\nroute = 'POST /void'");
+    let config = crate::config::tests::parse(&config).unwrap();
+    let fits = |scope: &str, condition: &str| {
+        let text = format!("forbid (principal, {scope}, resource) when {{ {condition} }};");
+        PolicySet::compile(&config, &[("p".into(), Source::new("p", text))]).is_ok()
+    };
+    let large = r#"context.input.amount.greaterThan(decimal("5.0"))"#;
+    assert!(fits(r#"action == Action::"pay.refund""#, large));
+    assert!(!fits(r#"action in [Action::"pay.refund", Action::"pay.void"]"#, large));
+    assert!(!fits(r#"action in Action::"call""#, large));
+    assert!(!fits(r#"action in Action::"call""#, "context.author == \"human\""));
+    assert!(fits(r#"action in Action::"call""#, "context.tool == \"void\""));
+    assert!(!fits("action", "context.tool == \"void\""));
+}
+
+#[test]
 fn the_first_row_of_the_table_that_applies_decides() {
     let [plain, approval, sanitize] =
         ["", "@approval(\"risk\")", "@sanitize"].map(|head| forbid(head, "true"));

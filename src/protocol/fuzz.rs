@@ -52,8 +52,8 @@ pub fn events(input: &[u8]) {
     }
     for event in &events {
         assert_eq!(write_event(event, &event_data(event), event_fields(event)), event);
-        let other = write_event(event, b"a\n\nb", event_fields(event));
-        assert!(other == event || event_data(&other) == "a\n\nb");
+        let other = write_event(event, b"a\n\n b", event_fields(event));
+        assert!(other == event || event_data(&other) == "a\n\n b");
     }
     events.push(framer.finish());
     assert_eq!(events.concat(), stream);

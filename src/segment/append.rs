@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use super::{Folder, Position, sync_parent, write_durably};
+use super::{BATCH_END, Folder, Position, sync_parent, write_durably};
 
 /// How far ahead of the last batch a file is filled with zeros.
 const AHEAD: u64 = 1 << 20;
@@ -117,7 +117,7 @@ fn rewrite_last_batch(file: &File, end: u64) -> io::Result<()> {
         let start = end.saturating_sub(length);
         let mut tail = vec![0; (end - start).saturating_sub(1) as usize];
         file.read_exact_at(&mut tail, start)?;
-        let earlier = memchr::memmem::rfind(&tail, b" end\n").map(|at| at + 5);
+        let earlier = memchr::memmem::rfind(&tail, BATCH_END).map(|at| at + BATCH_END.len());
         if let Some(at) = earlier.or((start == 0).then_some(0)) {
             return file.write_all_at(tail.split_at(at).1, start + at as u64);
         }

@@ -25,8 +25,12 @@ impl Original {
         Self { mark: fs::read(folder.path.join("mark")).unwrap(), folder, files }
     }
 
+    pub fn mends_tags(input: &[u8]) -> bool {
+        input.first().is_some_and(|flags| flags & 1 == 1)
+    }
+
     /// Writes it with the edits that the input spells. Gives whether it has its mark, without which
-    /// a cut is a torn write. The first byte may also ask for tags that fit the changed lines.
+    /// a cut is a torn write.
     pub fn damage(&self, input: &[u8]) -> bool {
         let ((flags, mut rest), mut files) =
             (input.split_first().unwrap_or((&0, &[])), self.files.clone());
@@ -38,7 +42,9 @@ impl Original {
             rest = after;
         }
         for (segment, mut bytes) in files {
-            for line in bytes.split_mut(|byte| *byte == b'\n').skip(1).filter(|_| flags & 1 == 1) {
+            for line in
+                bytes.split_mut(|byte| *byte == b'\n').skip(1).filter(|_| Self::mends_tags(input))
+            {
                 if let Some((old, payload)) = line.split_at_mut_checked(TAG_WIDTH) {
                     old.copy_from_slice(&tag(&leaf_hash(payload)));
                 }

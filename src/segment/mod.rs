@@ -21,6 +21,7 @@ pub use read::{Batch, Damage, Reader};
 
 const COMMIT_START: &[u8] = b"commit ";
 const COMMIT_END: &[u8] = b" end";
+const BATCH_END: &[u8] = b" end\n";
 /// The tag in hex and the space after it.
 pub const TAG_WIDTH: usize = 9;
 

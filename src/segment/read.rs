@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use memchr::memmem;
 
-use super::{COMMIT_END, COMMIT_START, Folder, Position, TAG_WIDTH, untag};
+use super::{BATCH_END, COMMIT_END, COMMIT_START, Folder, Position, TAG_WIDTH, untag};
 
 /// A disk writes whole sectors, and what it did not write still holds our zeros.
 const SECTOR: usize = 512;
@@ -185,7 +185,7 @@ impl Reader {
 /// reached the disk explains the fault, and no other batch can follow. The line is known by its
 /// start or by its end, so that one changed byte cannot hide it.
 fn is_torn(tail: &[u8], offset: u64) -> bool {
-    let commit_end = memmem::find(tail, b" end\n").map(|at| at + 5).or_else(|| {
+    let commit_end = memmem::find(tail, BATCH_END).map(|at| at + BATCH_END.len()).or_else(|| {
         let line = tail.get(memmem::find(tail, b" commit ")?..)?;
         let closed = line.contains(&b'\n') || memmem::find(line, COMMIT_END).is_some();
         closed.then_some(tail.len())

@@ -15,6 +15,7 @@ use crate::trace::{Event, LOG};
 
 /// Half of what a suspension may take, so that calls seldom have to look themselves.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
+const AGREEMENT: Duration = Duration::from_secs(5);
 /// Of a stop.
 const LAST_SHIPMENT: Duration = Duration::from_secs(10);
 
@@ -95,6 +96,13 @@ impl Membership {
             let before = Time::now();
             if let Ok(now) = postgres.database.now().await {
                 began = now;
+                // Two clocks that agree are right, as after a pause of this machine.
+                let wall = Time::by_the_wall();
+                if self.node.horizon.is_doubted()
+                    && wall.since(now).max(now.since(wall)) < AGREEMENT
+                {
+                    self.node.horizon.trust();
+                }
                 lock(&self.known).1 = before.micros().midpoint(Time::now().micros()) - now.micros();
             }
         }

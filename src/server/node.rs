@@ -3,6 +3,7 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use tokio_util::sync::CancellationToken;
@@ -32,6 +33,8 @@ use crate::stores::Register;
 use crate::telemetry::{Telemetry, Timed};
 use crate::trace::{Checked, Trace};
 
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
 pub(super) struct Node {
     pub config: Arc<Config>,
     pub data: DataFolder,
@@ -48,7 +51,7 @@ pub(super) struct Node {
     /// Set once the older part of the trace has been checked.
     pub verified: OnceLock<Result<(), String>>,
     pub space: Space,
-    /// The time that deleting by age goes by.
+    /// Keeps the gateway's time, and gives the one that deleting by age goes by.
     pub horizon: Horizon,
 }
 
@@ -203,7 +206,7 @@ impl Node {
         })
     }
 
-    pub fn save_ledger(&self, file: PathBuf) -> Result<(), Problem> {
+    pub fn save_counters(&self, file: PathBuf) -> Result<(), Problem> {
         match self.storage {
             Storage::Embedded(_) => {
                 rebuild(&self.config, &self.data, &self.gateway.approvals, &self.horizon).save(file)
@@ -245,8 +248,8 @@ fn rebuild<'a>(
         data,
         now: horizon.now(),
         // Approvals that seem to have expired may count again once the clock is set right.
-        oldest_approval: match horizon.is_paused() {
-            true => Some(Time::default()),
+        oldest_approval: match horizon.is_doubted() {
+            true => Some(horizon.now().before(2 * config.approvals.expire + DAY)),
             false => approvals.list().first().map(|approval| approval.created),
         },
     }

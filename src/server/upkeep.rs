@@ -33,7 +33,7 @@ pub(super) fn start(
     };
     let runtime = runtime.clone();
     spawn("reload", Box::new(move |serving| watch_files(serving, watch, &runtime)))?;
-    spawn("ledger", Box::new(|serving| keep_books(&serving.node)))?;
+    spawn("counters", Box::new(|serving| keep_books(&serving.node)))?;
     spawn("tally", Box::new(|serving| follow_trace(&serving.node)))?;
     match node.data.is_new {
         true => drop(node.verified.set(Ok(()))),
@@ -59,7 +59,7 @@ fn follow_trace(node: &Node) {
     }
 }
 
-/// Saves the ledger when the trace has moved on to another segment.
+/// Saves the counters of limits when the trace has moved on to another segment.
 fn keep_books(node: &Node) {
     give_way();
     let (mut saved_at, mut forgot) = (0, Instant::now());
@@ -71,11 +71,11 @@ fn keep_books(node: &Node) {
         }
         let newest = node.data.layout.trace().mark().map_or(saved_at, |mark| mark.segment);
         if std::mem::replace(&mut saved_at, newest) != newest
-            && let Err(problem) = node.save_ledger(node.data.layout.ledger())
+            && let Err(problem) = node.save_counters(node.data.layout.counters())
         {
             tracing::warn!(
                 problem = problem.brief(),
-                "cannot save the ledger; the next start will read more of the trace"
+                "cannot save the counters; the next start will read more of the trace"
             );
         }
     }

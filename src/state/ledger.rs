@@ -159,7 +159,7 @@ impl Ledger {
         Ok(all.into_iter().flatten().filter(|line| seen.insert(self.spell(line))).collect())
     }
 
-    /// A last line without its end was never acknowledged, and is passed over.
+    /// A last line that is not whole was never acknowledged, and is passed over.
     fn read(&self, path: &Path) -> Result<Vec<Line>, Problem> {
         let text = match read_text(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -188,13 +188,13 @@ impl Ledger {
         let (start, mut tail) = (file.metadata()?.len().saturating_sub(1 << 16), Vec::new());
         file.seek(SeekFrom::Start(start)).and_then(|_| file.read_to_end(&mut tail))?;
         let ended = memchr::memrchr(b'\n', &tail).map_or(0, |end| end + 1);
-        let (whole, unended) =
-            (start + ended as u64, String::from_utf8_lossy(tail.split_at(ended).1));
-        let header = (whole == 0).then(|| self.header());
-        let last = self.parse(&unended).or_else(|| self.parse(but_last(&unended)));
-        let text: String = header
+        let unended = String::from_utf8_lossy(tail.split_at(ended).1);
+        let last = [&unended, but_last(&unended)].into_iter().find(|it| self.parse(it).is_some());
+        let whole = start + (ended + last.map_or(0, str::len)) as u64;
+        let opening = last.map(|_| String::new()).or((whole == 0).then(|| self.header()));
+        let text: String = opening
             .into_iter()
-            .chain(last.iter().chain(lines).map(|line| self.spell(line)))
+            .chain(lines.iter().map(|line| self.spell(line)))
             .map(|line| line + "\n")
             .collect();
         if !text.is_empty() {

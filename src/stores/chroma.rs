@@ -185,7 +185,7 @@ impl Adapter for Chroma {
         Some(Errand::get(collections(&encode(tenant), &encode(database))))
     }
 
-    fn collections(&self, reply: &Json) -> Vec<Collection> {
+    fn collections(&self, reply: &Json) -> Option<Vec<Collection>> {
         let each = reply.as_array().map_or(std::slice::from_ref(reply), Vec::as_slice).iter();
         let read = |about: &Json| {
             let [name, id, tenant, database] =
@@ -194,7 +194,7 @@ impl Adapter for Chroma {
                 format!("{}/{}", collections(&encode(tenant?), &encode(database?)), encode(id?));
             Some(Collection { name: Some(name?.into()), id: id?.into(), path })
         };
-        each.filter_map(read).collect()
+        each.map(read).collect()
     }
 }
 

@@ -57,8 +57,8 @@ pub trait Adapter: Sync {
     }
 
     /// Those in the reply to that request, or to a collection's `look_up`.
-    fn collections(&self, _reply: &Json) -> Vec<Collection> {
-        Vec::new()
+    fn collections(&self, _reply: &Json) -> Option<Vec<Collection>> {
+        None
     }
 
     /// What must be in a write's query.

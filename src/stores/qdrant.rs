@@ -159,10 +159,9 @@ impl Adapter for Qdrant {
         Some(Errand::get("/collections".into()))
     }
 
-    fn collections(&self, reply: &Json) -> Vec<Collection> {
-        let all =
-            reply.pointer("/result/collections").and_then(Json::as_array).into_iter().flatten();
-        all.filter_map(|about| about.get("name")?.as_str().map(collection)).collect()
+    fn collections(&self, reply: &Json) -> Option<Vec<Collection>> {
+        let all = reply.pointer("/result/collections")?.as_array()?.iter();
+        all.map(|about| about.get("name")?.as_str().map(collection)).collect()
     }
 
     /// Without it, the next write's look at an item could be too early.

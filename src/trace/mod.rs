@@ -4,6 +4,7 @@
 //! one signature and one sync a batch, and only that thread can make a [`Receipt`].
 
 mod encode;
+mod event;
 #[cfg(any(test, feature = "unstable"))]
 pub mod fuzz;
 mod gap;
@@ -31,6 +32,7 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::sync::oneshot;
 
+pub use event::Event;
 pub use handover::{Handover, signers};
 pub use log::{Checked, new_origin};
 pub use logs::{Held, Logs};
@@ -41,7 +43,7 @@ pub use outbox::{Outbox, Shipment};
 pub use proof::Proof;
 pub use read::{Bookmark, Fault, Stored, Walk};
 pub use record::{
-    Approver, Charge, Claim, ClaimSort, DecisionRecord, DeliveryRecord, Event, HandleCounts,
+    Approver, Charge, Claim, ClaimSort, DecisionRecord, DeliveryRecord, HandleCounts,
     OperatorRecord, Opinion, Outcome, OutcomeRecord, RestoreRecord, Reveal, Summary, SummaryRecord,
     Version, Versions,
 };

@@ -124,7 +124,7 @@ class Stepped(Gateway):
         """What goes on at any time: calls, new segments, a scrape, an operator, a compaction."""
 
         def saved():
-            ledger = self.folder / "data/index/ledger"
+            ledger = self.folder / "data/index/counters"
             return ledger.read_bytes() if ledger.exists() else b""
 
         # The counters are saved after each new segment. The first may hold nothing of this time.
@@ -154,10 +154,10 @@ def gateway(tmp_path, upstream):
 def test_a_step_forward_is_noticed(gateway):
     """It also shows that libfaketime reaches the gateway."""
     gateway.set_clock(1)
-    eventually(lambda: gateway.metric("aegis_deletion_paused") == 1)
+    eventually(lambda: gateway.metric("aegis_clock_doubted") == 1)
     eventually(lambda: "clock_jumped" in gateway.cli("trace", "list", "--json"))
     gateway.set_clock(0)
-    eventually(lambda: gateway.metric("aegis_deletion_paused") == 0)
+    eventually(lambda: gateway.metric("aegis_clock_doubted") == 0)
     print("deletion paused a day ahead, and went on when the clock was back")
 
 
@@ -268,7 +268,8 @@ def assert_nothing_is_deleted(gateway, step, seconds=0):
     assert not missing(False)
     gateway.set_clock(*step)
     hidden = missing(step.restart)
-    assert hidden == [] or step == AHEAD_AT_A_START
+    # A token ends by whichever clock is further on.
+    assert hidden == ["token"] * (step.days > 0) or step == AHEAD_AT_A_START
     gateway.work()
     time.sleep(seconds)
     gateway.set_clock(0)

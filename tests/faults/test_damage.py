@@ -134,7 +134,7 @@ def damage(original, right, flip, folder, _):
 @pytest.mark.parametrize("ending", ["stopped", "killed"])
 def test_a_changed_byte_is_detected_or_harmless(ending, quick, rng, tmp_path):
     original = build(tmp_path / "original", rng, ending)
-    for name in ["trace/edge", "trace/ledger", "journal/first", "erasures", "keys/data-2.key"]:
+    for name in ["trace/edge", "trace/counters", "journal/first", "erasures", "keys/data-2.key"]:
         assert (original.data / name).exists()
     with Node(tmp_path / "undamaged", original) as node:
         right, refused = observe(node)

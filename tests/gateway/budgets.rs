@@ -249,14 +249,14 @@ fn shadow_mode_counts_apart_and_blocks_nothing() {
 fn the_saved_ledger_may_be_lost_or_damaged() {
     let mut gateway = limited(r#"calls = 40, per = "1h""#, "trace.segment_size = \"4KiB\"\n");
     (0..39).for_each(|_| drop(gateway.refund(SMALL).expect(200)));
-    let saved = gateway.path("data/index/ledger");
+    let saved = gateway.path("data/index/counters");
     eventually("the ledger is saved", || saved.exists().then_some(()));
     gateway.crash();
     assert_eq!(used(&gateway, "calls"), "39");
     gateway.stop();
     gateway.write(
-        "data/index/ledger",
-        gateway.read("data/index/ledger").replace(r#""calls":"#, r#""calls":1"#),
+        "data/index/counters",
+        gateway.read("data/index/counters").replace(r#""calls":"#, r#""calls":1"#),
     );
     assert_eq!(used(&gateway, "calls"), "39");
     std::fs::remove_dir_all(gateway.path("data/index")).unwrap();

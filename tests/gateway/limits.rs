@@ -85,6 +85,24 @@ fn bytes_in_flight_are_capped() {
 }
 
 #[test]
+fn an_upstream_that_hangs_gets_half_the_places_unless_in_shadow_mode() {
+    for (mode, sent) in [("enforce", 2), ("shadow", 3)] {
+        let gateway =
+            Gateway::start(&format!("mode = '{mode}'\nhttp.max_connections = 4"), &[PERMIT_ALL]);
+        let hanging = gateway.tool.hangs();
+        let _waiting = [(); 2].map(|()| gateway.request("GET /web/a").write().unwrap());
+        gateway.called(2);
+        let third = gateway.request("GET /web/a").start();
+        if mode == "enforce" {
+            third().coded(503, "overloaded");
+        }
+        gateway.called(sent);
+        gateway.put("profile/k", r#"{"value": 1}"#).expect(200);
+        drop(hanging);
+    }
+}
+
+#[test]
 fn connections_beyond_the_limit_wait() {
     let gateway = Gateway::start("http.max_connections = 2", &[PERMIT_ALL]);
     let held = [(); 2].map(|()| gateway.request("GET /web/a").send().expect(200));

@@ -50,7 +50,9 @@ fn the_help_is_as_released() {
 fn both_openapi_files_are_as_released() {
     fn without_prose(value: &mut Value) {
         if let Some(object) = value.as_object_mut() {
-            object.retain(|key, it| !(it.is_string() && ["description", "summary"].contains(&&**key)));
+            object.retain(|key, it| {
+                !(it.is_string() && ["description", "summary"].contains(&&**key))
+            });
             object.values_mut().for_each(without_prose);
         }
         value.as_array_mut().into_iter().flatten().for_each(without_prose);
@@ -60,7 +62,8 @@ fn both_openapi_files_are_as_released() {
         let file = File::open(released(&format!("../../docs/{name}.json"))).unwrap();
         let (mut spec, mut lines) = (serde_json::from_reader(file).unwrap(), String::new());
         without_prose(&mut spec);
-        for (outer, all) in members(&spec["paths"]).into_iter().chain(members(&spec["components"])) {
+        for (outer, all) in members(&spec["paths"]).into_iter().chain(members(&spec["components"]))
+        {
             lines.extend(members(&all).iter().map(|(inner, it)| format!("{outer} {inner} {it}\n")));
         }
         assert_as_released(&format!("{name}.txt"), &lines);
@@ -79,14 +82,16 @@ fn the_data_folder_of_each_release_opens_whole() {
     assert!(!archives.is_empty());
     for file in archives {
         let mut gateway = prepare();
-        let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(File::open(file).unwrap()));
+        let mut archive =
+            tar::Archive::new(flate2::read::GzDecoder::new(File::open(file).unwrap()));
         archive.unpack(gateway.path("")).unwrap();
         let known: Value = serde_json::from_str(&gateway.read("known.json")).unwrap();
         let known = |name: &str| known[name].as_str().unwrap().to_owned();
         assert_eq!(gateway.output("trace list --json"), known("trace"));
         gateway.run();
 
-        let shows = |request: Request, text: &str| assert_has(request.send().expect(200).text(), text);
+        let shows =
+            |request: Request, text: &str| assert_has(request.send().expect(200).text(), text);
         shows(gateway.request("GET /v1/memory/profile/k"), "second");
         shows(gateway.request(&format!("GET /v1/refs/{}", known("first"))), "first");
         shows(gateway.request("GET /v1/memory/events/k"), "logged");
@@ -99,7 +104,10 @@ fn the_data_folder_of_each_release_opens_whole() {
         gateway.refund(r#"{"amount": 1}"#).coded(429, "limit_exceeded");
         gateway.request_with("other-token", "GET /web/a").send().coded(403, "suspended");
         let repeat = gateway.request("POST /pay/once").json(r#"{"id": 7}"#).send().expect(200);
-        assert_eq!((repeat.header("idempotent-replayed"), gateway.tool.seen().len()), (Some("true"), 0));
+        assert_eq!(
+            (repeat.header("idempotent-replayed"), gateway.tool.seen().len()),
+            (Some("true"), 0)
+        );
         assert_has(gateway.output("snapshot list"), "before");
         assert_has(gateway.output("trace find --value second --json"), "profile");
         gateway.put("profile/k", r#"{"value": "third"}"#).expect(200);
@@ -117,7 +125,9 @@ fn prepare() -> Gateway {
 fn archive(file: &Path) {
     let mut gateway = prepare();
     gateway.run();
-    let write = |gateway: &Gateway, line: &str, body: &str| gateway.request(line).json(body).send().expect(200).json();
+    let write = |gateway: &Gateway, line: &str, body: &str| {
+        gateway.request(line).json(body).send().expect(200).json()
+    };
     let first = write(&gateway, "PUT /v1/memory/profile/k", r#"{"value": "first"}"#);
     write(&gateway, "PUT /v1/memory/profile/erased", r#"{"value": "forget me"}"#);
     gateway.output("erase --key erased --apply");

@@ -12,9 +12,8 @@ mod test;
 use std::io::Write;
 use std::path::PathBuf;
 
-use super::listing::moment;
 use super::{ConfigFile, Failure, count, pull, usage};
-use crate::clock::Time;
+use crate::clock::moment_as_given;
 use crate::config::Config;
 use crate::policy::{PolicySet, schema_text};
 use crate::rollout::Offline;
@@ -63,11 +62,11 @@ pub(super) struct Folder {
 #[derive(clap::Args, serde::Serialize)]
 pub(super) struct Past {
     /// Only the calls from this time: 2026-01-31T09:00:00Z, or an age such as 7d
-    #[arg(long, value_name = "TIME", value_parser = moment)]
-    since: Option<Time>,
+    #[arg(long, value_name = "TIME", value_parser = moment_as_given)]
+    since: Option<String>,
     /// Only those before this time
-    #[arg(long, value_name = "TIME", value_parser = moment)]
-    until: Option<Time>,
+    #[arg(long, value_name = "TIME", value_parser = moment_as_given)]
+    until: Option<String>,
     /// Only this agent's
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,

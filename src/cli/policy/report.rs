@@ -7,18 +7,18 @@ use serde_json::json;
 use super::document::{Document, Style, list};
 use crate::cli::Failure;
 use crate::cli::admin::{self, Reach};
-use crate::clock::{Time, moment, spell};
+use crate::clock::{moment_as_given, spell};
 use crate::incident::{counted, grouped};
 use crate::rollout::{Report, Row};
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {
     /// From this time: 2026-01-31T09:00:00Z, or an age such as 24h; left out, seven days back
-    #[arg(long, value_name = "TIME", value_parser = moment)]
-    since: Option<Time>,
+    #[arg(long, value_name = "TIME", value_parser = moment_as_given)]
+    since: Option<String>,
     /// Before this time
-    #[arg(long, value_name = "TIME", value_parser = moment)]
-    until: Option<Time>,
+    #[arg(long, value_name = "TIME", value_parser = moment_as_given)]
+    until: Option<String>,
     #[command(flatten)]
     style: Style,
     #[command(flatten)]

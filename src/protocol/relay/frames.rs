@@ -93,7 +93,12 @@ pub fn write_event<'a>(
                 // The last of its data lines is followed by any that the new data has more.
                 left -= 1;
                 let values = data.by_ref().take(if left == 0 { usize::MAX } else { 1 });
-                out.extend(values.flat_map(|value| [field, value, ending].concat()));
+                let field = |value: &[u8]| match value {
+                    [b' ', ..] if !field.ends_with(b" ") => b"data: ",
+                    [_, ..] if field.ends_with(b"data") => b"data: ",
+                    _ => field,
+                };
+                out.extend(values.flat_map(|value| [field(value), value, ending].concat()));
             }
             None if line.is_empty() => out.extend(ending),
             None => out.extend([fields.next().unwrap_or(line), ending].concat()),
@@ -112,9 +117,10 @@ fn lines(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     })
 }
 
-/// Splits `data: value` after the space.
+/// Splits `data: value` after the space. The name alone is an empty line of data.
 fn split_data(line: &[u8]) -> Option<(&[u8], &[u8])> {
-    let value = line.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(line).strip_prefix(b"data:")?;
+    let value = line.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(line).strip_prefix(b"data")?;
+    let value = if value.is_empty() { value } else { value.strip_prefix(b":")? };
     Some(line.split_at(line.len() - value.strip_prefix(b" ").unwrap_or(value).len()))
 }
 

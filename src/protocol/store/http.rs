@@ -173,7 +173,7 @@ impl Passing<'_> {
             Ok(Ok(reply)) => {
                 let found = serde_json::from_slice(&reply)
                     .ok()
-                    .and_then(|it| store.adapter().collections(&it).pop());
+                    .and_then(|it| store.adapter().collections(&it)?.pop());
                 let found =
                     found.ok_or_else(|| Err(line::failed("it did not describe the collection")))?;
                 lock(&store.collections)

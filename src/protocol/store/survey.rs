@@ -193,7 +193,9 @@ impl Survey<'_> {
         let mut all = match adapter(kind).catalogue(self.database.as_deref()) {
             Some(errand) => {
                 let reply = line.ask(&errand, self.receipt).await?;
-                adapter(kind).collections(&serde_json::from_slice(&reply).unwrap_or_default())
+                let listed =
+                    adapter(kind).collections(&serde_json::from_slice(&reply).unwrap_or_default());
+                listed.ok_or_else(|| super::line::failed("it did not list its collections"))?
             }
             None => {
                 let graph = (kind == StoreKind::McpMemory).then(|| Settings::GRAPH.into());

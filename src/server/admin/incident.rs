@@ -6,8 +6,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::desk::{Answer, Desk, Failure, Given, answer, in_progress};
-use crate::clock::Time;
+use super::desk::{Answer, Desk, Failure, Given, Moment, answer, in_progress};
 use crate::config::Role;
 use crate::incident::{Erasure, Job, Query, Scope};
 use crate::server::notify;
@@ -17,8 +16,8 @@ use crate::trace::Receipt;
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Asked {
     record: String,
-    since: Option<Time>,
-    until: Option<Time>,
+    since: Option<Moment>,
+    until: Option<Moment>,
     exclude: BTreeSet<u64>,
     apply: bool,
     /// For a scope, each session, step and item too.
@@ -70,8 +69,8 @@ impl Asked {
         takes(self.all, "all", &["scope"]).and(takes(self.send, "send", &["inspect"]))?;
         let (record, comment) =
             (self.record.trim().to_owned(), desk.comment(self.comment.as_deref())?);
-        let query =
-            Query { record, since: self.since, until: self.until, exclude: self.exclude.clone() };
+        let [since, until] = [self.since, self.until].map(|it| it.map(|it| it.0));
+        let query = Query { record, since, until, exclude: self.exclude.clone() };
         desk.node.scene.gather().await?;
         let incident = desk.node.scene.root(&query).await?.seq;
         let object = json!({ "incident": incident, "query": query, "apply": self.apply, "comment": comment });

@@ -61,7 +61,7 @@ pub(super) async fn health(desk: Desk) -> Answer {
             "disk_free_bytes": metrics.disk.free_bytes.get(),
             // A start takes room at a rate that does not last.
             "disk_full_in_seconds": (node.horizon.uptime().as_secs() > 600).then(|| metrics.disk.full_in_seconds.get()),
-            "deletion_paused": node.horizon.is_paused(),
+            "clock_doubted": node.horizon.is_doubted(),
             "mode": node.config.mode,
             "policy_version": policies.version(),
             "policies": policies.len(),

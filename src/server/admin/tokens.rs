@@ -106,7 +106,7 @@ impl Order {
         {
             return Err(Failure::bad("this agent has only its standing session"));
         }
-        let lifetime = Lifetime::until(Time::now().after(life));
+        let lifetime = Lifetime::of(life);
         Ok(Grant { id, agent: agent.into(), actions, namespaces, session, user, lifetime })
     }
 }

@@ -78,7 +78,7 @@ fn write(
     let layout = &node.data.layout;
     let mut whole = vec![
         layout.node(),
-        layout.pruned_ledger(),
+        layout.pruned_counters(),
         layout.trace().path.join("edge"),
         layout.journal().path.join("first"),
     ];

@@ -1,14 +1,12 @@
 //! The time that the gateway believes. It moves as time really passes, so a step of the wall clock
 //! opens no window, revives nothing and deletes nothing early.
 //!
-//! A step forward while the gateway was stopped looks like a long stop. Then calls go by the wall
-//! clock, and only deleting stays behind.
+//! A step forward while the gateway was stopped looks like a long stop. Then calls go on from the wall
+//! clock's time, and only deleting stays behind.
 
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
-
-use serde::{Deserialize, Serialize};
 
 use crate::clock::{self, Time};
 use crate::gateway::Gateway;
@@ -23,6 +21,7 @@ const SLEW: u32 = 100;
 const LONGEST_STOP: Duration = Duration::from_secs(7 * 24 * 3600);
 /// A clock that nobody has set right after so long is right.
 const BELIEVED_AFTER: Duration = Duration::from_secs(24 * 3600);
+const FORMAT: &str = "aegis-clock 1";
 const SAVE_EVERY: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
@@ -38,11 +37,11 @@ struct State {
     /// The uptimes at which it held, and at which it was last saved.
     moved: Duration,
     saved: Option<Duration>,
-    /// The doubt is only whether the last stop was so long.
-    was_stopped: bool,
+    /// What calls go by, while it is in doubt whether the last stop was so long.
+    since_start: Option<Belief>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Belief {
     trusted: Time,
     /// For how long the clock has been in doubt, if it is.
@@ -52,6 +51,19 @@ struct Belief {
 impl Belief {
     fn of(trusted: Time) -> Self {
         Self { trusted, doubted: None }
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (trusted, doubted) = text.strip_prefix(FORMAT)?.trim().split_once(' ')?;
+        Some(Self {
+            trusted: trusted.parse().ok()?,
+            doubted: doubted.parse().ok().map(Duration::from_secs),
+        })
+    }
+
+    fn spell(self) -> String {
+        let doubted = self.doubted.map_or("-".into(), |it| it.as_secs().to_string());
+        format!("{FORMAT} {} {doubted}\n", self.trusted)
     }
 
     fn after(self, elapsed: Duration, wall: Time) -> Self {
@@ -79,24 +91,26 @@ impl Belief {
 
 impl State {
     fn steer(&mut self) {
-        self.was_stopped &= self.belief.doubted.is_some();
-        clock::steer((!self.was_stopped).then_some((self.belief.trusted, self.moved)));
+        self.since_start.take_if(|_| self.belief.doubted.is_none());
+        clock::steer(self.since_start.unwrap_or(self.belief).trusted, self.moved);
     }
 }
 
 impl Horizon {
     /// `last` is the time of the trace's newest record, which is later than the file's.
     pub fn open(file: PathBuf, last: Option<Time>) -> Self {
-        let saved =
-            std::fs::read(&file).ok().and_then(|json| serde_json::from_slice::<Belief>(&json).ok());
+        let saved = std::fs::read_to_string(&file).ok().and_then(|text| Belief::parse(&text));
         let (wall, opened) = (Time::by_the_wall(), clock::uptime());
-        let belief = saved.map_or(Belief::of(wall), |saved| {
+        let before = saved.map_or(Belief::of(last.map_or(wall, |last| last.max(wall))), |saved| {
             let since = saved.trusted..saved.trusted.after(2 * SAVE_EVERY);
-            let trusted = last.filter(|last| since.contains(last)).unwrap_or(saved.trusted);
-            Belief { trusted, ..saved }.after_a_stop(wall)
+            Belief {
+                trusted: last.filter(|last| since.contains(last)).unwrap_or(saved.trusted),
+                ..saved
+            }
         });
-        let mut state =
-            State { belief, moved: opened, saved: None, was_stopped: belief.trusted < wall };
+        let belief = before.after_a_stop(wall);
+        let since_start = (belief.trusted < wall).then_some(Belief::of(wall));
+        let mut state = State { belief, moved: opened, saved: None, since_start };
         state.steer();
         Self { file, opened, state: state.into() }
     }
@@ -106,7 +120,7 @@ impl Horizon {
         belief.trusted.after(clock::uptime().saturating_sub(moved)).min(Time::now())
     }
 
-    pub fn is_paused(&self) -> bool {
+    pub fn is_doubted(&self) -> bool {
         lock(&self.state).belief.doubted.is_some()
     }
 
@@ -116,20 +130,23 @@ impl Horizon {
 
     pub fn trust(&self) {
         let (state, belief) = (&mut *lock(&self.state), Belief::of(Time::by_the_wall()));
-        *state = State { belief, moved: clock::uptime(), saved: None, was_stopped: false };
+        *state = State { belief, moved: clock::uptime(), saved: None, since_start: None };
         state.steer();
     }
 
     /// Looks at the clock, and tells of a jump. It may block.
     pub fn advance(&self, gateway: &Gateway) {
-        let (mut state, paused) =
-            (lock(&self.state), &gateway.telemetry.metrics.disk.deletion_paused);
+        let (mut state, gauge) = (lock(&self.state), &gateway.telemetry.metrics.disk.clock_doubted);
         let (wall, moved) = (Time::by_the_wall(), clock::uptime());
-        let belief = state.belief.after(moved.saturating_sub(state.moved), wall);
-        (state.belief, state.moved) = (belief, moved);
+        let elapsed = moved.saturating_sub(state.moved);
+        let (belief, since_start) = (
+            state.belief.after(elapsed, wall),
+            state.since_start.map(|it| it.after(elapsed, wall)),
+        );
+        *state = State { belief, moved, since_start, ..*state };
         state.steer();
         let is_doubted = belief.doubted.is_some();
-        let has_changed = paused.set(is_doubted.into()) != i64::from(is_doubted);
+        let has_changed = gauge.set(is_doubted.into()) != i64::from(is_doubted);
         if has_changed && is_doubted {
             tracing::warn!(trusted = %belief.trusted, %wall, "the clock has jumped, and is not followed; if it is right, run `aegis compact --trust-clock`");
             gateway.trace.event(Event::ClockJumped { trusted: belief.trusted });
@@ -138,7 +155,7 @@ impl Horizon {
             state.saved = Some(moved);
             drop(state);
             // Without it, the next start believes an older time, or the clock.
-            let _ = write_durably(&self.file, &serde_json::to_vec(&belief).unwrap_or_default());
+            let _ = write_durably(&self.file, belief.spell().as_bytes());
         }
     }
 }

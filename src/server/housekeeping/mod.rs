@@ -68,7 +68,7 @@ pub(super) async fn tidy_now(node: &Arc<Node>) -> Result<Value, Error> {
     }
     let after = [layout.trace(), layout.journal()].map(|it| size(&it));
     Ok(
-        json!({ "trace_bytes": [before[0], after[0]], "journal_bytes": [before[1], after[1]], "deletion_paused": node.horizon.is_paused() }),
+        json!({ "trace_bytes": [before[0], after[0]], "journal_bytes": [before[1], after[1]], "clock_doubted": node.horizon.is_doubted() }),
     )
 }
 

@@ -39,7 +39,7 @@ pub(super) async fn prune_trace(node: &Arc<Node>) -> Result<(), Error> {
     let (receipt, own) = (trace.commit_event(Event::Pruned { before }).await?, node.clone());
     let prune = move |stored: &crate::trace::Stored, _: &_| {
         if before > first {
-            own.save_ledger(own.data.layout.pruned_ledger())
+            own.save_counters(own.data.layout.pruned_counters())
                 .map_err(|problem| Error::Failed(problem.brief()))?;
             stored.prune(before, &receipt)?;
             tracing::info!(before, "pruned the trace");

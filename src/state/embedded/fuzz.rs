@@ -47,6 +47,10 @@ pub fn read(input: &[u8]) {
     let (original, data, written, _) = &*WRITTEN;
     let has_mark = original.damage(input);
     match changes(data) {
+        // Whoever mends the tags can drop a change, and cannot forge or move one.
+        Ok(found) if Original::mends_tags(input) => {
+            assert!(found.iter().all(|(at, change)| written.get(at) == Some(change)));
+        }
         Ok(found) if has_mark => assert_eq!(found, *written),
         Ok(found) => assert!(found.iter().eq(written.iter().take(found.len()))),
         Err(error) => assert!(input.len() > 5, "{error}"),
@@ -56,13 +60,9 @@ pub fn read(input: &[u8]) {
 fn changes(data: &DataFolder) -> io::Result<Changes> {
     let (journal, mut all) =
         (Journal::new(data.layout.journal(), data.keys.clone()), Changes::new());
-    journal.replay(
-        Position::default(),
-        journal.check(false)?.end.segment,
-        |at, _, label, value| {
-            all.insert(at, (label.key, value));
-            Ok(())
-        },
-    )?;
+    journal.replay(journal.check(false)?.end.segment, |at, _, label, value| {
+        all.insert(at, (label.key, value));
+        Ok(())
+    })?;
     Ok(all)
 }

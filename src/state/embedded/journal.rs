@@ -80,7 +80,7 @@ impl Journal {
             Some(missing) => {
                 Err(io::Error::other(format!("{} is missing", self.folder.file(missing).display())))
             }
-            None => self.read(Position { segment: newest, offset: 0 }, |_| Ok(())),
+            None => self.read(newest, |_| Ok(())),
         }
     }
 
@@ -127,23 +127,22 @@ impl Journal {
         (label.key == key).then_some(value).ok_or_else(|| self.damaged(pointer.at))
     }
 
-    /// Visits each change from the start of a batch on, with its length, through the segment `newest`.
+    /// Visits each change with its length, through the segment `newest`.
     pub fn replay(
         &self,
-        from: Position,
         newest: u64,
         mut visit: impl FnMut(Position, usize, Label, Bytes) -> io::Result<()>,
     ) -> io::Result<()> {
-        let mut previous = from;
-        for segment in from.segment..=newest {
-            let found = self.read(Position { segment, offset: 0 }.max(from), |batch| {
+        let (mut previous, first) = (Position::default(), self.folder.first()?);
+        for segment in first..=newest {
+            let found = self.read(segment, |batch| {
                 batch.entries().try_for_each(|entry| {
                     let at = Position { segment, offset: entry.offset };
                     let (label, value) = self.open(at, entry.payload)?;
                     visit(at, entry.payload.len(), label, value)
                 })
             })?;
-            if segment > from.segment && found.previous_length != previous.offset {
+            if segment > first && found.previous_length != previous.offset {
                 let file = self.folder.file(previous.segment);
                 return Err(io::Error::other(format!("{} is cut short", file.display())));
             }
@@ -152,16 +151,15 @@ impl Journal {
         Ok(())
     }
 
-    /// Reads the batches of a segment from some place on.
+    /// Reads every batch of a segment.
     fn read(
         &self,
-        Position { segment, offset }: Position,
+        segment: u64,
         mut visit: impl FnMut(&Batch) -> io::Result<()>,
     ) -> io::Result<Found> {
         let (mut reader, mut batch) = self.start(segment)?;
         let (key, _, previous_length) =
             read_header(&batch).ok_or_else(|| self.damaged(reader.end()))?;
-        reader.skip_to(offset.max(reader.end().offset))?;
         let has_old_key = key != self.keys.data_name();
         let mut cited = batch.commit().parse().ok();
         while reader.next(&mut batch).map_err(io::Error::other)? {
@@ -237,10 +235,29 @@ impl Journal {
 
 /// The key's name, the salt, and the length of the segment before.
 fn read_header(header: &Batch) -> Option<(&str, Vec<u8>, u64)> {
-    let mut words = std::str::from_utf8(header.entries().next()?.payload).ok()?.split(' ');
+    let only = header.entries().next().filter(|_| header.entries().len() == 1)?;
+    let mut words = std::str::from_utf8(only.payload).ok()?.split(' ');
     Some((words.next()?, hex::decode(words.next()?).ok()?, words.next()?.parse().ok()?))
 }
 
 fn context(at: Position) -> Vec<u8> {
     [at.segment.to_be_bytes(), at.offset.to_be_bytes()].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_in_the_header_is_damage() {
+        let place = tempfile::tempdir().unwrap();
+        let folder = Folder { path: place.path().into(), format: "test 1" };
+        let journal = Journal::new(folder.clone(), Keys::throwaway().unwrap().into());
+        let mut batch = journal.header(0, 0, None).unwrap();
+        batch.truncate(memchr::memchr(b'\n', &batch).unwrap() + 1);
+        segment::push_line(&mut batch, b"a change");
+        Journal::push_commit(&mut batch, None);
+        Appender::create(folder, 0, &batch).unwrap();
+        assert!(journal.check(false).is_err());
+    }
 }

@@ -13,7 +13,7 @@ use std::sync::{Arc, PoisonError, RwLock, mpsc};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use super::{Change, Entry, Error, Purged, Store};
 use crate::clock::Time;
@@ -27,11 +27,14 @@ use journal::Journal;
 use writer::{Commit, Job, Writer};
 
 const QUEUE: usize = 4096;
+/// Each read takes a thread, and each thread its own memory.
+const READERS: usize = 8;
 
 #[derive(Debug)]
 pub struct Embedded {
     view: Arc<View>,
     jobs: mpsc::SyncSender<Job>,
+    readers: Arc<Semaphore>,
     timeout: Duration,
 }
 
@@ -76,7 +79,10 @@ impl Embedded {
         let (jobs, queue) = mpsc::sync_channel(QUEUE);
         let thread = std::thread::Builder::new().name("journal".into());
         thread.spawn(move || writer.run(&queue)).map_err(failed)?;
-        Ok((Self { view, jobs, timeout: settings.timeout }, found.torn))
+        Ok((
+            Self { view, jobs, readers: Semaphore::new(READERS).into(), timeout: settings.timeout },
+            found.torn,
+        ))
     }
 
     /// Writes what is waiting and stops the writer. On a disk that hangs it gives up.
@@ -117,10 +123,15 @@ impl Embedded {
         let read = Arc::new(read);
         let attempt = async || {
             let (view, read) = (self.view.clone(), read.clone());
-            let task = tokio::task::spawn_blocking(move || {
-                let _reading = view.reading.read().unwrap_or_else(PoisonError::into_inner);
-                read(&view)
-            });
+            let task = async {
+                let place = self.readers.clone().acquire_owned().await;
+                let read = move || {
+                    let _held =
+                        (place, view.reading.read().unwrap_or_else(PoisonError::into_inner));
+                    read(&view)
+                };
+                tokio::task::spawn_blocking(read).await
+            };
             tokio::time::timeout(self.timeout, task)
                 .await
                 .ok()

@@ -13,7 +13,7 @@ use super::index::{Index, Pointer, is_live};
 use super::journal::{Found, Journal, Label};
 use crate::clock::Time;
 use crate::config;
-use crate::segment::{Appender, Position, Reader};
+use crate::segment::{Appender, Reader};
 use crate::state::{Change, Condition, Entry, Error, Operation};
 
 /// A batch takes no further commit once its values are this large.
@@ -274,13 +274,12 @@ impl Writer {
 }
 
 fn rebuild(journal: &Journal, path: &std::path::Path, newest: u64) -> io::Result<Index> {
-    let (index, from) =
-        (Index::empty(path)?, Position { segment: journal.folder.first()?, offset: 0 });
+    let index = Index::empty(path)?;
     // In the order of their keys, each page of the index is read and written once.
     let mut latest = BTreeMap::new();
     let apply =
         |some: BTreeMap<String, _>| some.into_iter().try_for_each(|(key, at)| index.set(&key, at));
-    journal.replay(from, newest, |at, length, label, _| {
+    journal.replay(newest, |at, length, label, _| {
         let pointer = label.pointer(at, length);
         latest.insert(label.key, pointer);
         if latest.len() < SORTED { Ok(()) } else { apply(std::mem::take(&mut latest)) }

@@ -80,7 +80,7 @@ pub struct Disk {
     pub full_in_seconds: Gauge<f64, AtomicU64>,
     pub bytes: Family<One, Gauge>,
     pub compactions: Counter,
-    pub deletion_paused: Gauge,
+    pub clock_doubted: Gauge,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]

@@ -189,7 +189,7 @@ impl Metrics {
     }
 
     fn register_storage(&self, all: &mut Registry) {
-        let Disk { free_bytes, full_in_seconds, bytes, compactions, deletion_paused } = &self.disk;
+        let Disk { free_bytes, full_in_seconds, bytes, compactions, clock_doubted } = &self.disk;
         all.register(
             "storage_seconds",
             "Reads and writes of the store",
@@ -215,6 +215,6 @@ impl Metrics {
         );
         all.register("stored_bytes", "The size of the trace and of the journal", bytes.clone());
         all.register("compactions", "Compactions of the journal", compactions.clone());
-        all.register("deletion_paused", "1 while the clock is in doubt", deletion_paused.clone());
+        all.register("clock_doubted", "1 while the clock is in doubt", clock_doubted.clone());
     }
 }

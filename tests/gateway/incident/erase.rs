@@ -158,6 +158,16 @@ fn a_key_goes_with_all_of_its_versions_and_can_be_written_anew() {
 }
 
 #[test]
+fn a_server_that_is_no_store_does_not_pass_for_an_empty_one() {
+    let gateway = begin("upstreams.other = { kind = 'chroma', url = 'TOOL' }\n", &[]);
+    gateway.tool.answers(200, JSON, r#"{"id": "m_1"}"#);
+    assert_has(
+        gateway.failure(&format!("erase --value {ANA} --apply")),
+        "it may still be in the store `other`",
+    );
+}
+
+#[test]
 fn bad_input_and_a_store_that_is_down_are_named() {
     let gateway =
         begin("upstreams.down = { kind = \"langgraph\", url = \"http://127.0.0.1:1\" }\n", &[]);

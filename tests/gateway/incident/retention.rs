@@ -102,10 +102,10 @@ fn nothing_is_deleted_by_age_after_the_clock_has_jumped_forward() {
         .write("profile/k", json!({"value": "not-yet-due", "ttl": "1ms"}))
         .expect(200);
     gateway.stop();
-    gateway.write("data/clock", r#"{"trusted": "2020-01-01T00:00:00Z", "doubted": null}"#);
+    gateway.write("data/clock", "aegis-clock 1 2020-01-01T00:00:00Z -");
     gateway.run();
     gateway.record_with(json!({"event": "clock_jumped"}));
-    assert_eq!(gateway.metric("aegis_deletion_paused"), 1.0);
+    assert_eq!(gateway.metric("aegis_clock_doubted"), 1.0);
     assert_has(gateway.output("compact"), "--trust-clock");
     gateway.stop();
     assert_has(everything_in(&gateway, "data"), "not-yet-due");
