@@ -138,13 +138,13 @@ impl Run<'_> {
         self.start + groups.last().map_or(0, |group| usize::from(group.end))
     }
 
-    /// The number that `count` digits make, after `skip` of them.
+    /// The number that `count` digits make, after `skip` of them. It saturates.
     pub fn value(&self, skip: usize, count: usize) -> u32 {
         self.digits
             .iter()
             .skip(skip)
             .take(count)
-            .fold(0, |sum, digit| sum * 10 + u32::from(digit & 15))
+            .fold(0_u32, |sum, digit| sum.saturating_mul(10).saturating_add(u32::from(digit & 15)))
     }
 
     /// Whether the value is not the start of a longer word, number, time or hex id.
