@@ -1,5 +1,6 @@
 """The groups of proxy.py, but for `restart`. Given a turn, a group measures that one round."""
 
+import json
 import os
 import statistics
 import time
@@ -145,7 +146,22 @@ def tail(stage: Stage, _: int) -> Figures:
     with plain(stage, peers.plain_nginx) as peer:
         peer.load(CALL, WARM_UP)
         theirs = offer(peer.port, stage.bench.seconds)
-    return {"offered, calls/s": half} | percentiles("nginx", theirs) | percentiles("Aegis", ours)
+    figures = {"offered, calls/s": half, "a busy loop's worst share of its speed": dip(stage)}
+    return figures | percentiles("nginx", theirs) | percentiles("Aegis", ours)
+
+
+def dip(stage: Stage, window: float = 0.03) -> float:
+    """Whenever the gateway's core falls below half its speed, half the top rate is an overload."""
+    os.sched_setaffinity(0, {stage.bench.gateway_core})
+    text, counts = workload.request_body(), []
+    for _ in range(round(stage.bench.seconds / window)):
+        end, count = time.perf_counter() + window, 0
+        while time.perf_counter() < end:
+            json.loads(text)
+            count += 1
+        counts.append(count)
+    os.sched_setaffinity(0, {stage.bench.load_core})
+    return min(counts) / statistics.median(counts)
 
 
 def jwt(stage: Stage, turn: int) -> Figures:

@@ -13,6 +13,7 @@ from subjects import CALL, REFUNDS, Gateway, Node, Stage
 RECORDS, ITEMS = 1_000_000, 100_000
 TARGETS = {
     "peak RSS while it is built, MB": Target("<=", 150),
+    "kill -9, one item: first call served, s": Target("<", 1),
     "clean stop: first call served, s": Target("<", 1),
     "peak RSS with point reads and writes, MB": Target("<=", 150),
     "kill -9: first call served, s": Target("<", 1),
@@ -37,15 +38,26 @@ class BigFolder:
         self.items = self.bench.scaled(ITEMS, 100)
         value = json.loads(workload.request_body())
         with self.node.serving() as gateway:
-            fill(gateway.port, "profile", self.items, lambda _: {"value": value})
+            fill(gateway.port, "profile", 1, lambda _: {"value": value})
             while gateway.metric("trace_records_total") < self.bench.scaled(RECORDS, 1000):
                 gateway.load(CALL, 1)
+        self.without_items = [self.after_a_kill() for _ in range(self.bench.rounds)]
+        with self.node.serving() as gateway:
+            fill(gateway.port, "profile", self.items, lambda _: {"value": value})
             self.records = gateway.metric("trace_records_total")
             self.peak = resident_mb(gateway.pid, "VmHWM")
+
+    def after_a_kill(self) -> float:
+        with self.node.serving() as gateway:
+            self.kill_under_load(gateway, CALL)
+        with self.node.serving() as gateway:
+            gateway.send("POST", REFUNDS, workload.request_body().encode())
+            return gateway.age()
 
     def measure(self, turn: int) -> Figures:
         figures = {"records, as built": self.records, "items": self.items}
         figures["peak RSS while it is built, MB"] = self.peak
+        figures["kill -9, one item: first call served, s"] = self.without_items[turn]
         key, value = f"math.random(0, {self.items - 1})", workload.request_body()
         reads, writes, mixed = (
             workload.keyed(method, key, value, 3 * turn + n)
