@@ -78,7 +78,7 @@ class BigFolder:
         killer = threading.Timer(0.8, os.kill, (gateway.pid, signal.SIGKILL))
         killer.start()
         try:
-            url = f"http://127.0.0.1:{gateway.port}"
+            url = f"http://127.0.0.1:{gateway.port}{REFUNDS}"
             gateway.replies += self.bench.load(url, script, 1, may_disconnect=True).replies
         finally:
             killer.join()

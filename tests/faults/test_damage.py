@@ -54,9 +54,10 @@ def history(key, node):
     return node.send("GET", f"/v1/history/profile/{key}", expect=(200, 404))[1].get("items")
 
 
+# A byte in the padding passes for an unfinished write, which `trace verify` adds a note about.
+UNFINISHED = re.compile(r"; \d+ bytes? of an unfinished write.*")
 STOPPED_VIEWS = {
-    # A byte in the padding passes for an unfinished write, which it adds a note about.
-    "trace verify": lambda node: re.findall("ok: .*", node.cli("trace", "verify")),
+    "trace verify": lambda node: UNFINISHED.sub("", node.cli("trace", "verify")),
     "trace export": export,
 }
 
