@@ -224,8 +224,9 @@ impl Verify {
             summary += &format!("; the saved checkpoint covers the first {}", earlier.size);
         }
         if torn > 0 {
+            let torn = count(torn, "byte", "bytes");
             summary +=
-                &format!("; {torn} bytes of an unfinished write follow, which nothing relies on");
+                &format!("; {torn} of an unfinished write at the end, which nothing relies on");
         }
         Ok(summary)
     }
