@@ -20,6 +20,7 @@ from typing import Any
 
 import workload
 from figures import Figures, report
+from peers import PROXY, nginx
 from rig import (
     PROJECT,
     TOKEN,
@@ -51,21 +52,23 @@ agents.billing.token_env = "BILLING_TOKEN"
 
 
 def chroma(bench: Bench) -> list[Figures]:
-    """Two collections get the same calls: from Chroma's client one at a time, then from wrk."""
+    """Three collections get the same calls: from Chroma's client one at a time, then from wrk."""
     chromadb, store, port = importlib.import_module("chromadb"), free_port(), free_port()
     config = CONFIG.format(port=port)
     config += f'upstreams.vectors = {{ kind = "chroma", url = "http://127.0.0.1:{store}" }}'
     quiet = ["env", "ANONYMIZED_TELEMETRY=False", "sh", "-c", 'exec "$@" >/dev/null', "sh"]
     server = [str(PEERS / "bin/chroma"), "run", "--path", str(bench.folder / "chroma")]
-    urls = {
-        "direct": f"http://127.0.0.1:{store}",
-        "through": f"http://billing:{TOKEN}@127.0.0.1:{port}/vectors",
-    }
     rounds = []
     with (
         serving(bench.load_core, store, [*quiet, *server, "--host=127.0.0.1", f"--port={store}"]),
         bench.gateway("stores", port, config, MEMORY_POLICIES),
+        nginx(bench, bench.gateway_core, f"client_body_buffer_size 1m; {PROXY}", store) as plain,
     ):
+        urls = {
+            "direct": f"http://127.0.0.1:{store}",
+            "nginx": f"http://127.0.0.1:{plain.port}",
+            "Aegis": f"http://billing:{TOKEN}@127.0.0.1:{port}/vectors",
+        }
         collections = {
             way: chromadb.HttpClient(
                 url, settings=chromadb.Settings(anonymized_telemetry=False)
@@ -73,27 +76,30 @@ def chroma(bench: Bench) -> list[Figures]:
             for way, url in urls.items()
         }
         for turn in range(bench.rounds + 1):
-            figures = {}
+            figures: Figures = {}
             for name, (method, calls) in chroma_calls(bench.scaled(100, 2), turn).items():
                 rate = {
                     way: calls_a_second(getattr(collections[way], method), calls)
                     for way in in_turn(collections, turn)
                 }
-                figures[f"{name}, direct, calls/s"] = rate["direct"]
-                figures[f"{name}, ratio through Aegis"] = rate["through"] / rate["direct"]
+                figures |= against_direct(name, rate)
             for name, (route, body) in chroma_load(turn).items():
                 script, rate = posting(json.dumps(body)), {}
                 for way in in_turn(collections, turn):
                     base = urls[way].replace(f"billing:{TOKEN}@", "")
                     url = f"{base}{COLLECTIONS}/{collections[way].id}/{route}"
                     rate[way] = bench.load(url, script, bench.seconds).rate
-                figures[f"{name}, direct, calls/s"] = rate["direct"]
-                figures[f"{name}, ratio through Aegis"] = rate["through"] / rate["direct"]
+                figures |= against_direct(name, rate)
             rounds.append(figures)
         for way, collection in collections.items():
             if len(collection.query(query_embeddings=embeddings(1, 0))["ids"][0]) != 10:
                 sys.exit(f"a query ({way}) did not give ten items")
     return rounds[1:]
+
+
+def against_direct(name: str, rate: dict[str, float]) -> Figures:
+    ratios = {f"{name}, through {way}": rate[way] / rate["direct"] for way in ("Aegis", "nginx")}
+    return {f"{name}, direct, calls/s": rate["direct"], **ratios}
 
 
 def chroma_calls(times: int, turn: int) -> dict[str, tuple[str, list[dict[str, Any]]]]:
