@@ -20,7 +20,7 @@ from typing import Any
 
 import workload
 from figures import Figures, report
-from peers import PROXY, nginx
+from peers import plain_nginx
 from rig import (
     PROJECT,
     TOKEN,
@@ -62,7 +62,7 @@ def chroma(bench: Bench) -> list[Figures]:
     with (
         serving(bench.load_core, store, [*quiet, *server, "--host=127.0.0.1", f"--port={store}"]),
         bench.gateway("stores", port, config, MEMORY_POLICIES),
-        nginx(bench, bench.gateway_core, f"client_body_buffer_size 1m; {PROXY}", store) as plain,
+        plain_nginx(bench, store) as plain,
     ):
         urls = {
             "direct": f"http://127.0.0.1:{store}",

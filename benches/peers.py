@@ -31,7 +31,9 @@ location /mcp {
 }
 location /v1/ { default_type application/x-protobuf; return 200 ''; }
 """
+# A large body stays in memory, as it does in the gateway.
 PROXY = """
+client_body_buffer_size 1m;
 location / { proxy_pass http://tool; proxy_http_version 1.1; proxy_set_header Connection ""; }
 """
 # `return` answers before the body has arrived. This reads all of it first, and passes on none.
